@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from cplcore.files import write_json
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
+from cplcore.model.saving import save_tensors
 from cplcore.model.source import ModelSource
 from cplcore.model.weights import checkpoint_tensors, empty_decoder
 from cplcore.options.model import ModelOptions
@@ -36,8 +38,8 @@ def shape_config(shape: dict[str, Any]) -> ModelConfig:
         return ModelConfig.read(Path(folder))
 
 
-def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Decoder:
-    torch.manual_seed(0)
+def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
+    torch.manual_seed(seed)
     model = empty_decoder(shape_config(shape), dtype).to_empty(device=device)
     for weight in model.parameters():
         if weight.ndim == 2:
@@ -45,6 +47,13 @@ def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype
         else:
             weight.fill_(1)
     return model
+
+
+def write_random_model(folder: Path, shape: dict[str, Any], seed: int = 0) -> None:
+    """A checkpoint that still lacks its tokenizer."""
+    write_json(folder / "config.json", shape)
+    tensors = checkpoint_tensors(random_model(shape, torch.device("cpu"), torch.float32, seed))
+    save_tensors(folder / "model.safetensors", {name: tensor.clone() for name, tensor in tensors})
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:

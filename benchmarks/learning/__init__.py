@@ -1,0 +1,1 @@
+"""Whether training with these equations helps. docs/learning.md has the results."""

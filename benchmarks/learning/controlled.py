@@ -1,0 +1,137 @@
+"""Train the paper's systems from scratch on a generated language, and test them on held-out documents."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
+from tokenizers.trainers import WordLevelTrainer
+
+from benchmarks import harness, models
+from benchmarks.learning.language import GENDERS, Language
+from cplcore.data.prompts import WORDINGS
+from cplcore.data.records import CONDITIONS, KINDS
+from cplcore.data.results import Evaluation
+from cplcore.data.text import read_json_object
+from cplcore.files import json_line, write_json, write_lines
+from cplcore.model.source import ModelSource
+from cplcore.options.run import RunOptions
+from cplcore.options.train import TrainOptions
+from cplcore.ranks import Ranks
+from cplcore.recipes import pipeline
+from cplcore.recipes.recipe import Stage, read_stages
+from cplcore.recipes.recipe_file import read_recipe_file
+from cplcore.training.examples import load_groups
+from cplcore.training.job import build_trainer
+
+RECIPE = str(Path(__file__).with_suffix(".toml"))
+CPU = torch.device("cpu")
+DOCUMENTS = {"sft": 1200, "preference": 300, "test": 150}
+SHAPE = models.SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "rope_theta": 1e3}
+CHANCE = 100 / GENDERS
+
+Systems = dict[str, dict[str, Any]]
+
+
+def write_untrained_model(folder: Path, language: Language, seed: int) -> None:
+    """It has a token for each word."""
+    tokenizer = Tokenizer(WordLevel(unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = WordLevelTrainer(special_tokens=["<unk>", "<|endoftext|>"], show_progress=False)
+    tokenizer.train_from_iterator([*language.spellings(), *WORDINGS["paper"], "English French sentence"], trainer)
+    models.write_random_model(folder, SHAPE | {"vocab_size": tokenizer.get_vocab_size()}, seed)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"eos_token": "<|endoftext|>"})
+
+
+def pair_accuracy(stage: Stage, pairs: Path) -> dict[str, float]:
+    """The percentage of pairs whose chosen side the stage's model finds the likelier: of all, and of each kind."""
+    weights = {key: stage.values.get(key) for key in ("model", "adapter")}
+    options = TrainOptions.model_validate(weights | {"objective": "cpl", "data": pairs, "out": "unused"})
+    source = ModelSource(options)
+    figures = build_trainer(options, source, Ranks(CPU)).evaluate(load_groups(options, source.tokenizer)[0])
+    by_kind = {kind: 100 * figures[key] for kind in KINDS if (key := f"{kind}/accuracy") in figures}
+    return {"pairs": figures["pairs"], "all": 100 * figures["accuracy"], **by_kind}
+
+
+def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], changes: list[str]) -> Systems:
+    """The seed picks the language, its documents, the first weights, the order of training and the samples."""
+    language = Language(seed)
+    for split, count in DOCUMENTS.items():
+        rows = language.documents(split, count, error_rate if split == "sft" else 0)
+        write_lines(folder / f"{split}.jsonl", map(json_line, rows))
+    write_untrained_model(folder / "untrained", language, seed)
+    files = [f"files.{split}={folder / split}.jsonl" for split in DOCUMENTS]
+    settings, only = [f"model={folder / 'untrained'}", f"seed={seed}", *files, *changes], only and [*only, "held-out"]
+    with redirect_stdout(sys.stderr):
+        pipeline.run(RunOptions.model_validate({"recipe": RECIPE, "out": folder, "set": settings, "only": only}))
+
+    systems: Systems = {}
+    scores = read_json_object(folder / "scores.json")["systems"]
+    for stage in read_stages(read_recipe_file(RECIPE, settings), folder, only):
+        if stage.command == "eval":
+            evaluation, own = Evaluation.read(stage.folder), systems.setdefault(stage.system, {})
+            for condition, output in evaluation.outputs.items():
+                pronouns = language.pronoun_accuracy(output.texts, [ref or "" for ref in evaluation.references])
+                own[condition] = {"pronouns": pronouns, "chrf": scores[f"{stage.system} ({condition})"]["chrf"]}
+            if "condition" not in stage.values:  # the pairs need both
+                own["pair_accuracy"] = pair_accuracy(stage, folder / "held-out/pairs.jsonl")
+    return systems
+
+
+def misses(systems: Systems) -> Iterator[str]:
+    """The targets that one seed's systems do not meet."""
+    for name, own in systems.items():
+        if "ctx" in own and own["ctx"]["pronouns"] < 90:
+            yield f"{name} gets under 90% of the pronouns in context"
+        if "sent" in own and abs(own["sent"]["pronouns"] - CHANCE) > 10:
+            yield f"{name} is over 10 points from chance on the pronouns without context"
+    if systems["CPL"]["pair_accuracy"]["all"] <= systems["joint SFT"]["pair_accuracy"]["all"]:
+        yield "CPL does not raise the held-out pair accuracy"
+
+
+def table(by_seed: list[Systems]) -> str:
+    columns = {f"pronouns, {c}": (c, lambda own: own["pronouns"]) for c in CONDITIONS}
+    columns |= {f"chrF, {c}": (c, lambda own: own["chrf"]["score"]) for c in CONDITIONS}
+    columns["pair accuracy"] = "pair_accuracy", lambda own: own["all"]
+
+    def cell(name: str, key: str, figure: Any) -> str:
+        return " / ".join(f"{figure(systems[name][key]):.1f}" for systems in by_seed if key in systems[name])
+
+    rows = [[name, *(cell(name, *column) for column in columns.values())] for name in by_seed[0]]
+    return tabulate(rows, ["system", *columns], "github", disable_numparse=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--error-rate", type=float, default=0.6, help="how often the SFT corpus takes a false friend (%(default)s)")
+    add(
+        "--only", nargs="+", default=[], metavar="STAGE", help="eval stages of the recipe, beside joint SFT's and CPL's"
+    )
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="change the recipe, as with `cpl run`")
+    add("--out", type=Path, default="runs/benchmarks/controlled.json", help="the runs go into a folder beside it")
+    arguments = parser.parse_args()
+
+    started, only = time.process_time(), arguments.only and ["eval-sft", "eval-cpl", *arguments.only]
+    seeds = {
+        seed: run_seed(seed, arguments.error_rate, arguments.out.with_suffix("") / str(seed), only, arguments.set)
+        for seed in arguments.seeds
+    }
+    missed = [f"seed {seed}: {miss}" for seed, systems in seeds.items() for miss in misses(systems)]
+    result = {"error_rate": arguments.error_rate, "changes": arguments.set, "missed": missed, "seeds": seeds}
+    harness.write_json(arguments.out, harness.describe_machine(CPU) | result)
+    print(table(list(seeds.values())), *missed or ["Every target is met."], sep="\n")
+    print(f"{time.process_time() - started:.0f} s of processor time")
+
+
+if __name__ == "__main__":
+    main()
