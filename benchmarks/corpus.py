@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks.harness import describe_machine, peak_extra_bytes, write_json
+from cplcore.commands.corpus import run
 from cplcore.options.corpus import CorpusCommandOptions
-from cplcore.recipes.corpus import run
 
 CPU = torch.device("cpu")
 DOCUMENT_LINES = 40  # the last one parts it from the next

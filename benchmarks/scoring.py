@@ -17,12 +17,12 @@ import torch
 
 from benchmarks import harness
 from benchmarks.comet_checkpoint import save_checkpoint, write_encoder
+from cplcore.commands.candidates import score_sentences
 from cplcore.data.corpus import Segment, Sentence, place_in_documents
 from cplcore.journal import Journal
 from cplcore.metrics.comet import CometMetric
 from cplcore.options.metrics import MetricOptions
 from cplcore.ranks import Ranks
-from cplcore.recipes.candidates import score_sentences
 
 CANDIDATES = 18
 CONTEXT = 2  # sentences, as in the paper

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from cplcore import __version__
+from cplcore.commands.verbs import COMMANDS
 from cplcore.config_files import build_options, checked_table, read_toml
 from cplcore.errors import Interrupted, UserError, log
 from cplcore.options.base import Options, flag
-from cplcore.recipes.commands import COMMANDS
 
 
 class Parser(argparse.ArgumentParser):

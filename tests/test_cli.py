@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cplcore.recipes.commands import COMMANDS
+from cplcore.commands.verbs import COMMANDS
 from tests.commands import finish, start, write_jsonl
 from tests.oracle import example_pairs
 from tests.tiny_models import DEMO

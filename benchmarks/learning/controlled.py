@@ -16,6 +16,7 @@ from tokenizers.trainers import WordLevelTrainer
 
 from benchmarks import harness, models
 from benchmarks.learning.language import GENDERS, Language
+from cplcore.commands.train import build_trainer
 from cplcore.data.prompts import WORDINGS
 from cplcore.data.records import CONDITIONS, KINDS
 from cplcore.data.results import Evaluation
@@ -29,7 +30,6 @@ from cplcore.recipes import pipeline
 from cplcore.recipes.recipe import Stage, read_stages
 from cplcore.recipes.recipe_file import read_recipe_file
 from cplcore.training.examples import load_groups
-from cplcore.training.job import build_trainer
 
 RECIPE = str(Path(__file__).with_suffix(".toml"))
 CPU = torch.device("cpu")

@@ -1,1 +1,1 @@
-"""The stages that users run, and the pipeline that chains them."""
+"""`cpl run`: several commands in order, from a TOML recipe."""

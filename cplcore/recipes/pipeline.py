@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+from cplcore.commands.report import write_report
+from cplcore.commands.verbs import COMMANDS
 from cplcore.data.download import fetch, is_url
 from cplcore.errors import Interrupted, UserError, log
 from cplcore.files import lock_folder, write_lines
 from cplcore.options.run import RunOptions
 from cplcore.ranks import on_signals
-from cplcore.recipes.commands import COMMANDS
 from cplcore.recipes.preflight import check_stages
 from cplcore.recipes.published import published_figures
 from cplcore.recipes.recipe import Stage, read_stages
 from cplcore.recipes.recipe_file import read_recipe_file
-from cplcore.recipes.report import write_report
 from cplcore.recipes.stage_state import StageState
 
 _PARALLEL_COMMANDS = ("train", "sample", "eval")

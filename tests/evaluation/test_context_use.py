@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 import pytest
 
+from cplcore.commands.context_use import contrastive_accuracy
 from cplcore.data.chat import ChatTokenizer
 from cplcore.data.contrastive import read_contrastive
 from cplcore.options.evaluate import EvalOptions
-from cplcore.recipes.context_use import contrastive_accuracy
 from tests.commands import shared, write_jsonl
 from tests.evaluation.common import LANGUAGES, ctx_prompt, demo_rows, prompts_of, scores_in, sent_prompt, write_text
 from tests.oracle import Oracle

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from cplcore.recipes.report import write_report
+from cplcore.commands.report import write_report
 from cplcore.report.charts import HEIGHT, histogram, line_chart
 from tests.commands import write_jsonl
 from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, scores_in, write_text

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from cplcore.commands.train import build_trainer
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.source import ModelSource
 from cplcore.model.weights import checkpoint_layout, whole
 from cplcore.options.train import TrainOptions
 from cplcore.ranks import Ranks
 from cplcore.training.examples import load_groups
-from cplcore.training.job import build_trainer
 from tests.commands import finish, read_jsonl, shared, start, write_jsonl
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.tiny_models import DEMO, SMOLLM

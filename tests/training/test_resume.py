@@ -60,10 +60,10 @@ def test_kills_inside_each_part_of_a_save(job, whole, tmp_path):
         ("cplcore.files.sync", 3),
         ("pathlib.Path.rename", 1),
         ("os.rmdir", 1),
-        ("cplcore.training.job.write_notes", 1),
+        ("cplcore.commands.train.write_notes", 1),
     ]:
         prelude = f"""
-import itertools, os, pkgutil, unittest.mock, cplcore.training.job
+import itertools, os, pkgutil, unittest.mock, cplcore.commands.train
 real, calls = pkgutil.resolve_name("{target}"), itertools.count(1)
 def dying(*arguments, **options):
     return os.kill(os.getpid(), 9) if next(calls) == {call} else real(*arguments, **options)
@@ -166,7 +166,7 @@ def test_a_full_disk_spares_the_last_checkpoint(job, whole, tmp_path):
 def test_running_out_of_memory_names_the_option(job, tmp_path):
     model = write_tiny_model(tmp_path / "wide", "qwen3", intermediate_size=100_000)
     little_memory = """
-import resource, torch._dynamo, cplcore.training.job
+import resource, torch._dynamo, cplcore.commands.train
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 1500 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (size, size))
 """

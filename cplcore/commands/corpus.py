@@ -10,10 +10,10 @@ from pathlib import Path
 
 from cplcore.data.corpus import Segment, no_references, read_segments
 from cplcore.data.download import fetch, is_url
+from cplcore.data.run_record import read_run_record, write_run_record
 from cplcore.errors import UserError, log
 from cplcore.files import json_line, write_lines
 from cplcore.options.corpus import CorpusCommandOptions, CorpusOptions
-from cplcore.run_record import read_run_record, write_run_record
 
 
 @dataclass

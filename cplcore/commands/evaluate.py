@@ -2,12 +2,12 @@
 
 import os
 
+from cplcore.commands.report import write_results
+from cplcore.commands.scorecard import open_scorecard
+from cplcore.data.run_record import read_run_record
 from cplcore.files import lock_folder
 from cplcore.metrics.surface import SURFACE_METRICS
 from cplcore.options.evaluate import EvalOptions
-from cplcore.recipes.report import write_results
-from cplcore.recipes.scorecard import open_scorecard
-from cplcore.run_record import read_run_record
 
 
 def run(options: EvalOptions) -> None:
@@ -18,6 +18,6 @@ def run(options: EvalOptions) -> None:
             card.score_all(journal=None)
             write_results(card.evaluation, options)
     else:
-        from cplcore.recipes.evaluate_models import run_with_models  # only now, because PyTorch is slow to import
+        from cplcore.commands.evaluate_models import run_with_models  # only now, because PyTorch is slow to import
 
         run_with_models(options)

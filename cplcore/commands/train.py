@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from cplcore.data.prompts import PROMPT_SETTINGS
+from cplcore.data.run_record import read_run_record, write_run_record
 from cplcore.errors import UserError, log, out_of_memory_advice
 from cplcore.model.adapter import write_adapter
 from cplcore.model.lora import LoraSpec, initialise_lora, inject_lora
@@ -19,7 +20,6 @@ from cplcore.model.weights import empty_decoder
 from cplcore.options.base import EXECUTION_SETTINGS, flag
 from cplcore.options.train import TrainOptions
 from cplcore.ranks import Ranks, join_ranks
-from cplcore.run_record import read_run_record, write_run_record
 from cplcore.training.examples import load_groups
 from cplcore.training.groups import Group, count_terms, fingerprint
 from cplcore.training.loop import Plan, train

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cplcore.commands.scored import CANDIDATES_FILE, PAIRS_FILE, ScoredCandidate, ScoredSet, read_scored
 from cplcore.data.corpus import Segment, Sentence, complete_sentences, conditions_for, place_in_documents, read_corpus
 from cplcore.data.records import write_records
 from cplcore.decoding.generator import Generator, sample_seed
@@ -22,7 +23,6 @@ from cplcore.options.base import Condition
 from cplcore.options.metrics import COMET_WITH_CONTEXT, MetricOptions, ScoringOptions
 from cplcore.options.sample import SampleOptions
 from cplcore.ranks import Ranks, join_ranks
-from cplcore.recipes.scored import CANDIDATES_FILE, PAIRS_FILE, ScoredCandidate, ScoredSet, read_scored
 
 # Sentences that are scored together: enough to fill batches, and few enough to lose to a kill.
 SCORED_TOGETHER = {"cpu": 16, "cuda": 96}

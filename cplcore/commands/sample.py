@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cplcore.commands.scored import CANDIDATES_FILE, PAIRS_FILE, ScoredSet, read_scored
 from cplcore.data.records import Pair, write_records
+from cplcore.data.run_record import read_run_record, write_run_record
 from cplcore.data.selection import SelectionCounts, select_pairs
 from cplcore.errors import UserError, log
 from cplcore.files import lock_folder
 from cplcore.options.sample import SampleOptions
-from cplcore.recipes.scored import CANDIDATES_FILE, PAIRS_FILE, ScoredSet, read_scored
-from cplcore.run_record import read_run_record, write_run_record
 
 
 def _listed(counts: Counter[str]) -> str:
@@ -69,6 +69,6 @@ def run(options: SampleOptions) -> None:
             return _select_alone((record.ranked_by(options.metric) for record in read_scored(path)), options)
         log.info("%s lacks %s scores with these settings; computing them", path, options.metric)
 
-    from cplcore.recipes.candidates import make_candidates
+    from cplcore.commands.candidates import make_candidates
 
     make_candidates(options, _select)

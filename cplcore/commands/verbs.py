@@ -19,11 +19,11 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command(TrainOptions, None, "cplcore.training.job"),
-    "sample": Command(SampleOptions, None, "cplcore.recipes.sample"),
-    "eval": Command(EvalOptions, None, "cplcore.recipes.evaluate"),
-    "translate": Command(TranslateOptions, None, "cplcore.recipes.translate"),
-    "corpus": Command(CorpusCommandOptions, "data", "cplcore.recipes.corpus"),
-    "export": Command(ExportOptions, None, "cplcore.recipes.export"),
+    "train": Command(TrainOptions, None, "cplcore.commands.train"),
+    "sample": Command(SampleOptions, None, "cplcore.commands.sample"),
+    "eval": Command(EvalOptions, None, "cplcore.commands.evaluate"),
+    "translate": Command(TranslateOptions, None, "cplcore.commands.translate"),
+    "corpus": Command(CorpusCommandOptions, "data", "cplcore.commands.corpus"),
+    "export": Command(ExportOptions, None, "cplcore.commands.export"),
     "run": Command(RunOptions, "recipe", "cplcore.recipes.pipeline"),
 }

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from cplcore.commands.scorecard import merits, statistics_of
 from cplcore.data.corpus import Sentence, place_in_documents
 from cplcore.data.records import CONDITIONS
 from cplcore.decoding.generator import Generator
@@ -17,7 +18,6 @@ from cplcore.metrics.comparison import rerank
 from cplcore.metrics.registry import load_metric
 from cplcore.options.evaluate import QualityOptions
 from cplcore.options.metrics import MetricOptions
-from cplcore.recipes.scorecard import merits, statistics_of
 
 Texts = Mapping[str, Sequence[str]]  # by condition
 

@@ -9,6 +9,7 @@ import torch
 from cplcore.data.corpus import Segment, place_in_documents
 from cplcore.data.prompts import Prompter
 from cplcore.data.records import CONDITIONS
+from cplcore.data.run_record import RECORD_FILE, read_run_record, write_run_record
 from cplcore.errors import UserError, log
 from cplcore.files import write_lines
 from cplcore.model.decoder import Decoder
@@ -18,7 +19,6 @@ from cplcore.model.source import ModelSource, pick_dtype, write_notes
 from cplcore.options.export import ExportOptions
 from cplcore.options.model import GenerationOptions, ModelOptions
 from cplcore.ranks import Ranks, join_ranks
-from cplcore.run_record import RECORD_FILE, read_run_record, write_run_record
 
 _CARD = """---
 library_name: transformers

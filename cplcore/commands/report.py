@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cplcore.data.results import Estimate, Evaluation
+from cplcore.data.run_record import write_run_record
 from cplcore.files import write_json, write_lines
 from cplcore.metrics.comparison import five_bins
 from cplcore.metrics.significance import LEVEL, difference, margin, p_value
@@ -16,7 +17,6 @@ from cplcore.report.formats import as_csv, as_latex, as_markdown, as_text
 from cplcore.report.page import Contrast, render_page
 from cplcore.report.runs import pair_tables, training_charts
 from cplcore.report.tables import Entry, Published, build_tables
-from cplcore.run_record import write_run_record
 
 Evaluations = Mapping[str, Evaluation]
 

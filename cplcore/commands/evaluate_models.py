@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from cplcore.commands.context_use import contrastive_accuracy, cxmi_statistics
+from cplcore.commands.report import write_results
+from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, unload
+from cplcore.commands.scorecard import Scorecard, open_scorecard
 from cplcore.data.contrastive import read_contrastive
 from cplcore.data.corpus import conditions_for
 from cplcore.data.hypotheses import system_names
@@ -19,10 +23,6 @@ from cplcore.metrics.registry import load_metric
 from cplcore.options.base import Condition
 from cplcore.options.evaluate import EvalOptions
 from cplcore.ranks import Ranks, join_ranks
-from cplcore.recipes.context_use import contrastive_accuracy, cxmi_statistics
-from cplcore.recipes.report import write_results
-from cplcore.recipes.rerank import by_probability, by_quality, quality_estimator, unload
-from cplcore.recipes.scorecard import Scorecard, open_scorecard
 
 
 def _open_scorecard(options: EvalOptions, ranks: Ranks) -> Scorecard:

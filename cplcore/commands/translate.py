@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, unload
 from cplcore.data.corpus import Sentence, conditions_for, read_corpus
 from cplcore.data.text import one_line, read_lines
 from cplcore.decoding.generator import Generator
@@ -12,7 +13,6 @@ from cplcore.journal import Journal
 from cplcore.metrics.comparison import chosen
 from cplcore.options.translate import TranslateOptions
 from cplcore.ranks import join_ranks
-from cplcore.recipes.rerank import by_probability, by_quality, quality_estimator, unload
 
 
 def _in_place(source: Path, sentences: Sequence[Sentence], texts: Sequence[str]) -> Sequence[str]:
