@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -14,6 +15,8 @@ from cplcore.commands.verbs import COMMANDS
 from cplcore.config_files import build_options, checked_table, read_toml
 from cplcore.errors import Interrupted, UserError, log
 from cplcore.options.base import Options, flag
+
+_WAIT_FOR_FIRST_RANK_SECONDS = 5
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,9 +63,12 @@ def _run(arguments: list[str]) -> None:
     importlib.import_module(COMMANDS[verb].module).run(options)
 
 
-def _fail(message: str, status: int) -> int:
-    sys.stderr.write(" ".join(message.splitlines()) + "\n")
-    return status
+def _fail(message: str) -> int:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Most errors are every rank's. Once the first has printed it and gone, torchrun ends the others.
+        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
+    sys.stderr.write(f"error: {' '.join(message.splitlines())}\n")
+    return 2
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -71,13 +77,15 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
-        return _fail(f"error: {error}", 2)
+        return _fail(str(error))
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        return _fail(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", 2)
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Interrupted as stop:
-        return _fail(str(stop), 128 + stop.signal_number)
+        log.info("%s", stop)
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT)
+        log.info("interrupted")
+        return 128 + signal.SIGINT
     return 0

@@ -18,6 +18,7 @@ from cplcore.errors import Interrupted, UserError, log
 from cplcore.files import lock_folder, write_lines
 from cplcore.options.run import RunOptions
 from cplcore.ranks import on_signals
+from cplcore.recipes import launcher
 from cplcore.recipes.preflight import check_stages
 from cplcore.recipes.published import published_figures
 from cplcore.recipes.recipe import Stage, read_stages
@@ -35,6 +36,14 @@ def _plan(stages: list[Stage]) -> dict[str, str]:
     return plan
 
 
+def _print_plan(stages: list[Stage], plan: dict[str, str]) -> None:
+    rows = []
+    for stage in stages:
+        needs = [*sorted(stage.needs), *filter(is_url, stage.inputs)]
+        rows.append([stage.name, stage.command, plan[stage.name], ", ".join(needs)])
+    print(tabulate(rows, ["stage", "command", "status", "needs"], disable_numparse=True), flush=True)
+
+
 def _downloaded(value: Any, stage: Stage) -> Any:
     if isinstance(value, list):
         return [_downloaded(item, stage) for item in value]
@@ -46,10 +55,10 @@ def _launch(stage: Stage, values: dict[str, Any], ranks: int) -> None:
     config = stage.folder.parent / ".stages" / f"{stage.name}.toml"
     # JSON's strings, numbers and lists are also TOML's.
     write_lines(config, (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()))
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = ["-m", "cplcore", stage.command, "--config", str(config), "--out", str(stage.folder)]
+    program = [launcher.__name__, str(ranks)] if ranks > 1 else ["cplcore"]
+    command = [sys.executable, "-m", *program, stage.command, "--config", str(config), "--out", str(stage.folder)]
     # In a session of its own, so that a Ctrl-C reaches it just once, through us.
-    process = subprocess.Popen([sys.executable, *(torchrun if ranks > 1 else []), *command], start_new_session=True)
+    process = subprocess.Popen(command, start_new_session=True, preexec_fn=launcher.stop_with_parent)
     with on_signals(process.send_signal, also=[signal.SIGHUP]) as received:
         process.wait()
     if received:
@@ -81,16 +90,7 @@ def run(options: RunOptions) -> None:
     systems = {stage.system: stage.folder for stage in stages if stage.command == "eval"}
     published, plan = published_figures(recipe, list(systems)), _plan(stages)
     if options.dry_run:
-        rows = [
-            [
-                stage.name,
-                stage.command,
-                plan[stage.name],
-                ", ".join([*sorted(stage.needs), *filter(is_url, stage.inputs)]),
-            ]
-            for stage in stages
-        ]
-        print(tabulate(rows, ["stage", "command", "status", "needs"], disable_numparse=True), flush=True)
+        _print_plan(stages, plan)
     check_stages([stage for stage in stages if plan[stage.name] != "finished"])
     if options.dry_run:
         print("\nThe local files, the models and the metrics are in order. URLs are fetched when their stage runs.")

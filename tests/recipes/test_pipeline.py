@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+import time
 
 import pytest
 
@@ -140,6 +141,24 @@ def test_a_killed_run_resumes_and_two_ranks_agree(cpl, demo, tmp_path):
     cpl("run", "demo", **demo | {"out": tmp_path / "two"}, ranks=2, only="eval-sft")
     assert_equal_to_rounding(tmp_path / "two/sft", whole / "sft")
     assert (tmp_path / "two/eval-sft/ctx.txt").read_text() == (whole / "eval-sft/ctx.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_stage_on_two_ranks_fails_without_a_traceback(demo):
+    demo["set"] += ["sft.max_length=5"]
+    printed = finish(start("run demo --ranks=2", **demo, only="sft"), 2)
+    assert "longer than --max-length 5" in printed and "stage sft failed" in printed and "Traceback" not in printed
+
+
+@pytest.mark.slow
+def test_killing_the_run_also_stops_its_stage(demo):
+    demo["set"] += ["sft.max_steps=100000", "sft.epochs=100000"]
+    process = start("run demo --ranks=2", **demo, only="sft")
+    while process.poll() is None and not any(demo["out"].glob("sft/checkpoints/step-*")):
+        time.sleep(0.1)
+    process.kill()
+    # This returns once all that share the output have ended.
+    assert "stopped and saved after step" in finish(process, -signal.SIGKILL)
 
 
 @pytest.fixture

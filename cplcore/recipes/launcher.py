@@ -1,0 +1,36 @@
+"""`python -m cplcore.recipes.launcher RANKS VERB ...`: a stage under torchrun, without torchrun's own traceback."""
+
+import ctypes
+import logging
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def stop_with_parent() -> None:
+    """For a new process: have Linux send it SIGTERM when its parent dies, so that even `kill -9` leaves no stage."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def main(ranks: str, *arguments: str) -> int:
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.disable(logging.ERROR)  # the ranks say what went wrong
+    try:
+        run.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", "cplcore", *arguments])
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as error:
+        for rank, failure in error.failures.items():
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # which torchrun sends to the others
+                print(f"error: rank {rank} was killed by {failure.signal_name()}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
