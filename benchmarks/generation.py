@@ -99,17 +99,8 @@ def start_vllm(raw_config: dict[str, Any], dtype: torch.dtype) -> Any:
     return LLM(folder, load_format="dummy", skip_tokenizer_init=True, dtype=dtype, gpu_memory_utilization=0.45)
 
 
-def fastest_batch_size(run: Callable[[int], int], sizes: list[int], device: torch.device) -> dict[int, float]:
-    """Seconds at each size, up to the first that is slower than the one before or does not fit."""
-    tried: dict[int, float] = {}
-    for size in sizes:
-        try:
-            tried[size] = harness.seconds(partial(run, size), device)
-        except torch.OutOfMemoryError:
-            break
-        if tried[size] > min(tried.values()):
-            break
-    return tried
+def _timed(device: torch.device, run: Callable[[int], int], size: int) -> float:
+    return harness.seconds(partial(run, size), device)
 
 
 def main() -> None:
@@ -152,9 +143,8 @@ def main() -> None:
         if twin:
             twin.generation_config.update(eos_token_id=None, pad_token_id=0)
             with_transformers(twin, warm_up, samples, 2)
-            tried = fastest_batch_size(
-                partial(with_transformers, twin, work, samples), arguments.peer_batch_sizes, device
-            )
+            seconds_at = partial(_timed, device, partial(with_transformers, twin, work, samples))
+            tried = harness.seconds_by_batch_size(seconds_at, arguments.peer_batch_sizes)
             best = min(tried, key=tried.__getitem__)
             runs["transformers"] = partial(with_transformers, twin, work, samples, best)
             rows["transformers"] = {"batch_size": best, "seconds_by_batch_size": tried, "seconds": [tried[best]]}

@@ -8,6 +8,7 @@ import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,17 @@ def time_side_by_side(
         for name, run in runs.items():
             samples[name].append(seconds(run, device, calls))
     return samples
+
+
+def seconds_by_batch_size(seconds_at: Callable[[int], float], sizes: Iterable[int]) -> dict[int, float]:
+    """A peer's time at each size, up to the first that does not fit, or is the second in a row to be slower."""
+    tried: dict[int, float] = {}
+    with suppress(torch.OutOfMemoryError):
+        for size in sizes:
+            tried[size] = seconds_at(size)
+            if min(list(tried.values())[-2:]) > min(tried.values()):
+                break
+    return tried
 
 
 def peak_extra_bytes(run: Callable[[], object], device: torch.device) -> int | None:

@@ -6,6 +6,7 @@ The real commands run on a tiny random model with a real tokenizer, so that the 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,10 +22,8 @@ from tabulate import tabulate
 
 from benchmarks import harness, models
 from cplcore.data.text import read_json_object, read_lines
-from cplcore.files import json_line, write_json, write_lines
+from cplcore.files import json_line, write_lines
 from cplcore.model.hub import SMALL_FILES, local_folder
-from cplcore.model.saving import write_model
-from cplcore.ranks import Ranks
 
 CPU = torch.device("cpu")
 _TEXTS = ("doc", "src", "ref", "chosen_prompt", "chosen", "rejected_prompt", "rejected")
@@ -33,9 +32,9 @@ _TEXTS = ("doc", "src", "ref", "chosen_prompt", "chosen", "rejected_prompt", "re
 def write_tiny_model(folder: Path) -> None:
     base = local_folder(models.SMALL_REAL_MODEL, SMALL_FILES)
     shape = models.SHAPES["tiny"] | {"vocab_size": read_json_object(base / "config.json")["vocab_size"]}
-    folder.mkdir()
-    write_model(folder, models.random_model(shape, CPU, torch.float32), base, set(), torch.float32, Ranks(CPU))
-    write_json(folder / "config.json", shape)
+    models.write_random_model(folder, shape)
+    for file in base.glob("tokenizer*.json"):
+        shutil.copyfile(file, folder / file.name)
 
 
 def distinct_copies(path: Path, keys: set[str] | None = None) -> Iterator[str]:

@@ -14,6 +14,10 @@ from filelock import AcquireReturnProxy, FileLock, Timeout
 from cplcore.errors import UserError
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cpl", name)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

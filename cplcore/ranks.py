@@ -1,5 +1,6 @@
 """The processes of one job: alone, or under torchrun over NCCL or gloo."""
 
+import gc
 import os
 import shutil
 import signal
@@ -111,6 +112,13 @@ def pick_device(choice: str) -> torch.device:
         raise UserError(f"this process needs GPU {index}, but PyTorch sees {count} GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def free_memory(device: torch.device) -> None:
+    """Hand back what dropped models held, so that the next one, which may size itself by it, finds it free."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def backend_for(device: torch.device) -> str:

@@ -57,7 +57,7 @@ def pair_accuracy(stage: Stage, pairs: Path) -> dict[str, float]:
     options = TrainOptions.model_validate(weights | {"objective": "cpl", "data": pairs, "out": "unused"})
     source = ModelSource(options)
     figures = build_trainer(options, source, Ranks(CPU)).evaluate(load_groups(options, source.tokenizer)[0])
-    by_kind = {kind: 100 * figures[key] for kind in KINDS if (key := f"{kind}/accuracy") in figures}
+    by_kind: dict[str, float] = {kind: 100 * figures[key] for kind in KINDS if (key := f"{kind}/accuracy") in figures}
     return {"pairs": figures["pairs"], "all": 100 * figures["accuracy"], **by_kind}
 
 
@@ -80,7 +80,8 @@ def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], change
             evaluation, own = Evaluation.read(stage.folder), systems.setdefault(stage.system, {})
             for condition, output in evaluation.outputs.items():
                 pronouns = language.pronoun_accuracy(output.texts, [ref or "" for ref in evaluation.references])
-                own[condition] = {"pronouns": pronouns, "chrf": scores[f"{stage.system} ({condition})"]["chrf"]}
+                chrf = scores[f"{stage.system} ({condition})"]["chrf"]
+                own[condition] = {"pronouns": pronouns, "chrf": chrf["score"], "chrf_against": chrf["against"]}
             if "condition" not in stage.values:  # the pairs need both
                 own["pair_accuracy"] = pair_accuracy(stage, folder / "held-out/pairs.jsonl")
     return systems
@@ -98,12 +99,12 @@ def misses(systems: Systems) -> Iterator[str]:
 
 
 def table(by_seed: list[Systems]) -> str:
-    columns = {f"pronouns, {c}": (c, lambda own: own["pronouns"]) for c in CONDITIONS}
-    columns |= {f"chrF, {c}": (c, lambda own: own["chrf"]["score"]) for c in CONDITIONS}
-    columns["pair accuracy"] = "pair_accuracy", lambda own: own["all"]
+    columns = {f"pronouns, {condition}": (condition, "pronouns") for condition in map(str, CONDITIONS)}
+    columns |= {f"chrF, {condition}": (condition, "chrf") for condition in CONDITIONS}
+    columns["pair accuracy"] = "pair_accuracy", "all"
 
-    def cell(name: str, key: str, figure: Any) -> str:
-        return " / ".join(f"{figure(systems[name][key]):.1f}" for systems in by_seed if key in systems[name])
+    def cell(name: str, part: str, figure: str) -> str:
+        return " / ".join(f"{systems[name][part][figure]:.1f}" for systems in by_seed if part in systems[name])
 
     rows = [[name, *(cell(name, *column) for column in columns.values())] for name in by_seed[0]]
     return tabulate(rows, ["system", *columns], "github", disable_numparse=True)

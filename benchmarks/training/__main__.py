@@ -65,15 +65,15 @@ def first_run(run: Callable[[], float], device: torch.device) -> dict[str, Any]:
 def best_batch_size(
     step_at: Callable[[int], Callable[[], float]], sizes: list[int], device: torch.device
 ) -> tuple[Callable[[], float], dict[str, Any]]:
-    tried, losses = {}, {}
-    for size in sizes:
+    losses: dict[int, float] = {}
+
+    def seconds_at(size: int) -> float:
         run = step_at(size)
-        try:
-            if device.type == "cuda":
-                run()
-            tried[size] = harness.seconds(lambda: losses.update({size: run()}), device)  # noqa: B023
-        except torch.OutOfMemoryError:
-            break
+        if device.type == "cuda":
+            run()
+        return harness.seconds(lambda: losses.update({size: run()}), device)
+
+    tried = harness.seconds_by_batch_size(seconds_at, sizes)
     best = min(tried, key=tried.__getitem__)
     return step_at(best), {"batch_size": best, "seconds_by_batch_size": tried, "loss_by_batch_size": losses}
 

@@ -6,8 +6,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cplcore.commands.scored import CANDIDATES_FILE, PAIRS_FILE, ScoredCandidate, ScoredSet, read_scored
 from cplcore.data.corpus import Segment, Sentence, complete_sentences, conditions_for, place_in_documents, read_corpus
 from cplcore.data.records import write_records
@@ -17,10 +15,9 @@ from cplcore.errors import UserError, log
 from cplcore.files import digest
 from cplcore.journal import Journal
 from cplcore.metrics.base import Metric, score_parts
-from cplcore.metrics.pretrained import free_memory
 from cplcore.metrics.registry import load_metric, require_ranking
 from cplcore.options.base import Condition
-from cplcore.options.metrics import COMET_WITH_CONTEXT, MetricOptions, ScoringOptions
+from cplcore.options.metrics import COMET_WITH_CONTEXT, MetricOptions
 from cplcore.options.sample import SampleOptions
 from cplcore.ranks import Ranks, join_ranks
 
@@ -32,8 +29,7 @@ Select = Callable[[Iterable[ScoredSet], SampleOptions, Counter[str]], None]
 
 def _tried_metric(options: SampleOptions, sentence: Sentence, ranks: Ranks) -> Metric:
     """The metric, having scored once: whatever is wrong with it shows now, not after hours of sampling."""
-    settings = MetricOptions(**{name: getattr(options, name) for name in ScoringOptions.model_fields})
-    metric = load_metric(options.metric, settings, ranks.device)
+    metric = load_metric(options.metric, MetricOptions.of(options), ranks.device)
     metric.score_candidates([sentence], [[sentence.ref or ""]])
     return metric
 
@@ -74,7 +70,6 @@ def _sample(
             tasks.append(generator.task(sentence, condition, [*seeds, None] if options.greedy else seeds))
     results = zip(tasks, generator.run(tasks, journal, "sample"), strict=True)
     sampled = [{condition: next(results) for condition in conditions} for _ in sentences]
-    prompter = generator.prompter  # the records must not keep the generator, and so its weights, alive
     records = (
         ScoredSet(
             doc=sentence.doc or "",
@@ -83,7 +78,7 @@ def _sample(
             ref=sentence.ref or "",
             src_lang=options.src_lang,
             tgt_lang=options.tgt_lang,
-            context=prompter.context(sentence),
+            context=generator.prompter.context(sentence),
             prompts={condition: task.prompt for condition, (task, _) in own.items()},
             candidates=[
                 ScoredCandidate(condition=condition, text=output.text, score=0, cut_off=output.cut_off)
@@ -133,10 +128,7 @@ def _from_model(options: SampleOptions, ranks: Ranks, select: Select) -> None:
         metric.release()
         journal = Journal(options.out / ".journal", ranks)
         texts, records = _sample(generator, sentences, conditions, options, journal)
-        del generator
-        if ranks.device.type == "cuda":
-            torch.compiler.reset()  # captured graphs keep memory of their own
-        free_memory(ranks.device)
+        generator.unload()
         results = score_sentences(options.metric, metric, sentences, texts, journal)
         metric.release()
         _write_and_select(records, results, options, journal, select)

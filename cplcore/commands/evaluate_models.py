@@ -6,12 +6,11 @@ from pathlib import Path
 
 from cplcore.commands.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.commands.report import write_results
-from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, unload
+from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, require_both
 from cplcore.commands.scorecard import Scorecard, open_scorecard
 from cplcore.data.contrastive import read_contrastive
 from cplcore.data.corpus import conditions_for
 from cplcore.data.hypotheses import system_names
-from cplcore.data.records import CONDITIONS
 from cplcore.data.results import Evaluation
 from cplcore.data.text import one_line
 from cplcore.decoding.generator import Generator
@@ -49,8 +48,8 @@ class ModelEvaluation:
 
     def _conditions(self, card: Scorecard) -> tuple[Condition, ...]:
         options, conditions = self.options, conditions_for(card.sentences, self.options)
-        if options.rerank and conditions != CONDITIONS:
-            raise UserError(f"--rerank needs both conditions, but {options.data} has no documents; give --docs")
+        if options.rerank:
+            require_both(conditions, options.data)
         if options.cxmi and card.sentences[0].document is card.sentences[-1].document:
             raise UserError(f"--cxmi needs two documents or more, for its control; {options.data} has fewer")
         inputs = {path.resolve() for path in (options.data, options.docs, *options.ref) if path}
@@ -78,7 +77,7 @@ class ModelEvaluation:
             card.evaluation.cxmi = {context: card.mean(own) for context, own in rows.items()}
         if "prob" in rerankings:
             card.add_choice("prob", by_probability(generator, sentences, texts, journal), cut_off)
-        unload(generator)
+        generator.unload()
         if self.estimator:
             card.add_choice("qe", by_quality(self.estimator, sentences, texts, journal), cut_off)
         if "oracle" in rerankings:

@@ -125,22 +125,21 @@ def _write(
 def write_report(
     out: Path,
     systems: Mapping[str, Path],
-    baseline: str | Sequence[str] | None = None,
-    training: Mapping[str, Path] | None = None,
-    samples: Mapping[str, Path] | None = None,
-    note: str = "",
-    published: Published | None = None,
+    baseline_labels: Sequence[str],
+    training: Mapping[str, Path],
+    samples: Mapping[str, Path],
+    note: str,
+    published: Published,
 ) -> str:
     """One report over the output folders of `cpl eval`, `cpl train` and `cpl sample`, each by its label.
 
-    With several `baseline` labels, a system is tested against the first that was scored on its own test set.
+    A system is tested against the first baseline that was scored on its own test set.
     Returns the tables for the terminal, without the note.
     """
     evaluations = {label: Evaluation.read(folder) for label, folder in systems.items()}
-    labels = [baseline] if isinstance(baseline, str) else baseline or []
-    baselines = [entry.system for label in labels for entry in _entries({label: evaluations[label]}, own_folder=False)]
+    baselines = [entry.system for entry in _entries({label: evaluations[label] for label in baseline_labels}, False)]
     entries = list(_entries(evaluations, own_folder=False))
-    return _write(out, evaluations, entries, baselines, training or {}, samples or {}, note, published or {})
+    return _write(out, evaluations, entries, baselines, training, samples, note, published)
 
 
 def write_results(evaluation: Evaluation, options: EvalOptions) -> None:

@@ -1,7 +1,7 @@
 """Choosing, for each sentence, between its translations under the two conditions. True stands for ctx."""
 
-import gc
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,6 +20,11 @@ from cplcore.options.evaluate import QualityOptions
 from cplcore.options.metrics import MetricOptions
 
 Texts = Mapping[str, Sequence[str]]  # by condition
+
+
+def require_both(conditions: Sequence[str], corpus: Path | None) -> None:
+    if len(conditions) < len(CONDITIONS):
+        raise UserError(f"--rerank needs both conditions, but {corpus} has no documents; give --docs")
 
 
 def _with_references(sentences: Sequence[Sentence], texts: Sequence[str | None]) -> list[Sentence]:
@@ -41,16 +46,8 @@ def by_probability(generator: Generator, sentences: Sequence[Sentence], texts: T
     return rerank(sentences, [texts["sent"], texts["ctx"]], list(scores))
 
 
-def unload(generator: Generator) -> None:
-    """Make room for a metric's model."""
-    vars(generator).pop("engine", None)
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def quality_estimator(options: QualityOptions, device: torch.device) -> Metric:
-    settings = {name: value for name, value in options if name in MetricOptions.model_fields}
-    metric = load_metric(options.qe_metric, MetricOptions(**settings), device)
+    metric = load_metric(options.qe_metric, MetricOptions.of(options), device)
     if metric.needs_reference:
         raise UserError(f"--qe-metric {options.qe_metric} needs references; reranking takes one that does not")
     return metric

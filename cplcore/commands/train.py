@@ -122,7 +122,7 @@ def _save(trainer: Trainer, source: ModelSource, path: Path) -> None:
         else:
             tokenizer = source.tokenizer
             write_model(folder, model, source.folder, tokenizer.stop_ids, torch.float32, ranks, tokenizer.template)
-        base = source.weights.fingerprint() if options.lora_rank else None
+        base = source.weights.fingerprint if options.lora_rank else None
         ranks.on_main(lambda: write_notes(folder, prompting, base))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, unload
+from cplcore.commands.rerank import by_probability, by_quality, quality_estimator, require_both
 from cplcore.data.corpus import Sentence, conditions_for, read_corpus
 from cplcore.data.text import one_line, read_lines
 from cplcore.decoding.generator import Generator
@@ -32,8 +32,8 @@ def run(options: TranslateOptions) -> None:
         options = options.with_defaults(generator.source.prompt_settings)
         sentences = read_corpus(options, need_references=False)
         conditions = conditions_for(sentences, options)
-        if options.rerank and len(conditions) == 1:
-            raise UserError(f"--rerank needs both conditions, but {options.data} has no documents; give --docs")
+        if options.rerank:
+            require_both(conditions, options.data)
         estimator = quality_estimator(options, ranks.device) if options.rerank == "qe" else None
 
         scratch = options.out.with_name(f".{options.out.name}.journal")
@@ -45,7 +45,7 @@ def run(options: TranslateOptions) -> None:
             }
             final = texts[conditions[-1]]
             if estimator:
-                unload(generator)
+                generator.unload()
                 final = chosen(texts["sent"], texts["ctx"], by_quality(estimator, sentences, texts, journal))
             elif options.rerank:
                 final = chosen(texts["sent"], texts["ctx"], by_probability(generator, sentences, texts, journal))

@@ -38,10 +38,6 @@ class Sentence:
     def name(self) -> str:
         return f"{self.doc or ''}#{self.index}"
 
-    @property
-    def is_complete(self) -> bool:
-        return bool(self.src.strip() and self.ref and self.ref.strip())
-
 
 def _with_distinct_ids(segments: Iterable[Segment]) -> Iterator[Segment]:
     """An id that comes back after another document names a new one, `id~2`: its rows are not one running text."""
@@ -92,7 +88,7 @@ def read_corpus(options: CorpusOptions, need_references: bool = True) -> list[Se
 
 def complete_sentences(sentences: list[Sentence], options: CorpusOptions) -> list[Sentence]:
     """The sentences to learn from. The others still serve as context."""
-    complete = [sentence for sentence in sentences if sentence.is_complete]
+    complete = [sentence for sentence in sentences if sentence.document[sentence.index].is_complete]
     if not complete:
         raise UserError(f"{options.data}: no row has both a source and a reference")
     if dropped := len(sentences) - len(complete):

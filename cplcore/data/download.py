@@ -1,6 +1,5 @@
 """Files named by URL, downloaded once."""
 
-import os
 import re
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
@@ -11,7 +10,7 @@ from filelock import FileLock
 
 from cplcore import __version__
 from cplcore.errors import UserError
-from cplcore.files import digest, naming_write_errors, partial_name, sync
+from cplcore.files import cache_folder, digest, naming_write_errors, partial_name, sync
 from cplcore.progress import progress_bar
 
 TIMEOUT_SECONDS = 60
@@ -24,8 +23,7 @@ def is_url(name: str) -> bool:
 def _cached_path(url: str) -> Path:
     """It keeps the URL's file name, which tells a corpus's format and languages."""
     name = re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path.rpartition("/")[2]), flags=re.ASCII)[-120:].lstrip(".")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "cpl" / "downloads" / digest(url) / (name or "download")
+    return cache_folder("downloads") / digest(url) / (name or "download")
 
 
 def _save(response: HTTPResponse, path: Path) -> None:

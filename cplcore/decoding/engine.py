@@ -100,7 +100,8 @@ class Engine:
                     yield finished.number, [Output(lane.tokens, not lane.stopped) for lane in finished.lanes]
 
     def _prefill(self, waiting: deque[tuple[int, Request]], room: int, cache: KeyValueCache) -> list[_Slot]:
-        slots, prompts, tokens = [], [], 0  # type: ignore[var-annotated]
+        slots: list[_Slot] = []
+        prompts, tokens = [], 0
         while waiting and len(slots) < room and tokens < _PREFILL_TOKENS[cache.device.type]:
             number, (prompt, limit, seeds) = waiting.popleft()
             slots.append(_Slot(number, len(prompt), [_Lane(seed, limit) for seed in seeds]))

@@ -21,6 +21,7 @@ from cplcore.model.lora import merge_lora
 from cplcore.model.source import ModelSource, pick_dtype
 from cplcore.options.base import Condition
 from cplcore.options.model import GenerationOptions
+from cplcore.ranks import free_memory
 
 LENGTH_ALLOWANCE = 32  # tokens on top of --length-ratio, for short sources
 CPU_CACHE_BYTES = 2 * 2**30
@@ -77,7 +78,20 @@ class Generator:
         sampler = Sampler(model.head, self.tokenizer.known_ids, self.sampling)
         return Engine(model, sampler, self.tokenizer.stop_ids, cache_bytes)
 
+    def unload(self) -> None:
+        """Make room for a metric's model."""
+        vars(self).pop("engine", None)
+        if self.device.type == "cuda":
+            torch.compiler.reset()  # compiled graphs keep memory of their own
+        free_memory(self.device)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the model's probabilities for a prompt."""
+        return digest([self.source.fingerprints(), self.options.chat_template, str(self.dtype)])
+
     def task(self, sentence: Sentence, condition: Condition, seeds: Sequence[int | None] = (None,)) -> Task:
+        """The tokens are counted here, so that a prompt too long fails early, but only its text is kept."""
         name, prompt = sentence.name, self.prompter.prompt(sentence, condition)
         (source_tokens,) = self.tokenizer.encode_texts([sentence.src])
         (prompt_tokens,) = self.tokenizer.encode_prompts([prompt])
@@ -99,12 +113,8 @@ class Generator:
                 for place, outputs in engine.generate(requests):
                     yield window[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
 
-    @cached_property
-    def _settings(self) -> str:
-        return digest([self.source.fingerprints(), self.options.chat_template, str(self.dtype), repr(self.sampling)])
-
     def _run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
-        keys = [digest([self._settings, task.prompt, task.limit, task.seeds]) for task in tasks]
+        keys = [digest([self.fingerprint, repr(self.sampling), task]) for task in tasks]
         results = journal.map(keys, lambda numbers: self.as_finished(tasks, numbers), description, "prompt")
         return [[Translation(*output) for output in outputs] for outputs in results]
 

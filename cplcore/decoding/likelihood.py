@@ -58,8 +58,7 @@ def logprobs(
     for prompt, answer in completions:
         answers[prompt].add(answer)
     trees = [(prompt, sorted(own)) for prompt, own in answers.items()]
-    settings = digest([generator.source.fingerprints(), generator.options.chat_template, str(generator.dtype)])
-    keys = [digest(["logprobs", settings, tree]) for tree in trees]
+    keys = [digest(["logprobs", generator.fingerprint, tree]) for tree in trees]
     results = journal.map(keys, lambda numbers: _score(generator, trees, numbers), description, "prompt")
     found = {
         (prompt, answer): value

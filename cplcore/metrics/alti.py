@@ -77,8 +77,7 @@ class AltiMetric(TransformerMetric):
         self._tokenizer = self.read_tokenizer(self.folder)
         self._languages = []
         for option in ("src_lang", "tgt_lang"):
-            if not (spelling := getattr(options, option)):
-                raise UserError(f"the metric {name} needs {flag(option)}")
+            spelling = options.language(option, name)
             if not (token := language_token(spelling, list(self._tokenizer.get_added_vocab()))):
                 raise UserError(
                     f"{flag(option)}: {self.model_name} lacks {spelling!r}; give its own code, such as deu_Latn"

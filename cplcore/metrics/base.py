@@ -57,10 +57,6 @@ class RatioMetric(Metric):
     def counts(self, sums: Statistics) -> dict[str, int]:
         return {name: round(count) for name, count in zip(self.tallies, sums[2:].tolist(), strict=True)}
 
-    def _require_documents(self, sentences: Sequence[Sentence]) -> None:
-        if any(sentence.doc is None for sentence in sentences):
-            raise UserError(f"{self.name} compares the sentences of a document, and there are none; give --docs")
-
     def _table(self, rows: Sequence[Sequence[float]], width: int | None = None) -> Statistics:
         return np.array(rows, np.float64).reshape(len(rows), width or 2 + len(self.tallies))
 

@@ -59,7 +59,6 @@ class CoherenceMetric(TransformerMetric):
         return vectors, [len(row) > limit for row in tokenizer(texts, verbose=False)["input_ids"]]
 
     def rows(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[list[float]]:
-        self._require_documents(sentences)
         vectors, over_long = self._embed(list(outputs))
         rows = [[0.0, 0, 0, cut] for cut in over_long]
         # A row that is blank on every side is no sentence.
@@ -68,9 +67,6 @@ class CoherenceMetric(TransformerMetric):
             if sentences[before].doc == sentences[own].doc and sentences[before].index < sentences[own].index:
                 # Two empty outputs have a cosine of 1, which must not pass for coherence.
                 empty = not (outputs[before].strip() and outputs[own].strip())
-                rows[own][:3] = (
-                    0 if empty else torch.cosine_similarity(vectors[before], vectors[own], 0).item(),
-                    1,
-                    empty,
-                )
+                cosine = 0 if empty else torch.cosine_similarity(vectors[before], vectors[own], 0).item()
+                rows[own][:3] = cosine, 1, empty
         return rows

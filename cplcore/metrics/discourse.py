@@ -64,7 +64,6 @@ class EntityConsistency(InstanceMetric):
     needs_documents = True
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        self._require_documents(sentences)
         references, translations = self.tag(s.ref for s in sentences), self.tag(outputs)
         rows = [(0, 0)] * len(sentences)
         for own in range(1, len(sentences)):

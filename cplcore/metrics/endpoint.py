@@ -1,7 +1,6 @@
 """Asking an LLM at an OpenAI-compatible endpoint, with every reply kept on disk."""
 
 import os
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,7 +8,7 @@ import diskcache
 import openai
 
 from cplcore.errors import UserError, log
-from cplcore.files import digest, naming_write_errors
+from cplcore.files import cache_folder, digest, naming_write_errors
 
 # Not OPENAI_API_KEY, which must not go to whichever address is named.
 KEY_VARIABLE = "CPL_JUDGE_KEY"
@@ -19,10 +18,6 @@ TIMEOUT_SECONDS = 300
 _REFUSALS = ("content_filter", "content_policy_violation", "context_length_exceeded", "maximum context length")
 
 Messages = list[dict[str, str]]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cpl", "judge")
 
 
 class Endpoint:
@@ -39,8 +34,8 @@ class Endpoint:
             timeout=TIMEOUT_SECONDS,
             http_client=openai.DefaultHttpxClient(follow_redirects=False),  # texts go to the named address alone
         )
-        with naming_write_errors(cache_folder()):
-            self._cache = diskcache.Cache(cache_folder(), eviction_policy="none")
+        with naming_write_errors(cache_folder("judge")):
+            self._cache = diskcache.Cache(cache_folder("judge"), eviction_policy="none")
         self._takes_temperature = True
 
     def _without_key(self, text: str) -> str:

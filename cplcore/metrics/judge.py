@@ -12,7 +12,6 @@ from cplcore.errors import UserError
 from cplcore.files import digest
 from cplcore.metrics.base import RatioMetric, Statistics
 from cplcore.metrics.pretrained import require_extra
-from cplcore.options.base import flag
 from cplcore.options.metrics import MetricOptions
 
 if TYPE_CHECKING:
@@ -39,12 +38,6 @@ def read_score(reply: str, lowest: int, highest: int) -> float | None:
     numbers = re.findall(r"[-−]?[0-9]+(?:\.[0-9]+)?", re.sub(scale, " ", _without_thoughts(reply)))
     score = float(numbers[0].replace("−", "-")) if len(numbers) == 1 else None
     return score if score is not None and lowest <= score <= highest else None
-
-
-def _language(name: str, options: MetricOptions, option: str) -> str:
-    if not (spelling := getattr(options, option)):
-        raise UserError(f"the metric {name} needs {flag(option)}")
-    return language_name(spelling)
 
 
 class JudgeMetric(RatioMetric):
@@ -78,7 +71,7 @@ class Fluency(JudgeMetric):
     """The judge reads whole documents, and each counts once: its segments share its weight."""
 
     def __init__(self, name: str, options: MetricOptions, device: "torch.device") -> None:
-        self._prompt = FLUENCY_PROMPT.format(language=_language(name, options, "tgt_lang"))
+        self._prompt = FLUENCY_PROMPT.format(language=language_name(options.language("tgt_lang", name)))
         super().__init__(name, options, self._prompt)
 
     def _judge(self, text: str) -> float | None:
@@ -113,8 +106,8 @@ class GembaEsa(JudgeMetric):
 
         self._span_prompt, self._score_prompt = TEMPLATE_GEMBA_ESA_ERROR_SPANS, TEMPLATE_GEMBA_ESA_RANKING
         self._languages = {
-            "source_lang": _language(name, options, "src_lang"),
-            "target_lang": _language(name, options, "tgt_lang"),
+            "source_lang": language_name(options.language("src_lang", name)),
+            "target_lang": language_name(options.language("tgt_lang", name)),
         }
         super().__init__(name, options, [self._span_prompt, self._score_prompt])
 

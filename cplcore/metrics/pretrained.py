@@ -1,6 +1,5 @@
 """What the metrics with a neural model share: finding its library and files, batching, and freeing its memory."""
 
-import gc
 import hashlib
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -94,10 +93,3 @@ def loading(model: str) -> Iterator[None]:
 def fitting(model: str) -> Iterator[None]:
     with out_of_memory_advice(f"{model} does not fit; see --device, or name a smaller one with --metric-models"):
         yield
-
-
-def free_memory(device: torch.device) -> None:
-    """Hand back what dropped models held, so that the next one, which may size itself by it, finds it free."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()

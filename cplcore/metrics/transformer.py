@@ -10,8 +10,9 @@ import torch
 from cplcore.data.corpus import Sentence
 from cplcore.errors import UserError
 from cplcore.metrics.base import RatioMetric, Statistics
-from cplcore.metrics.pretrained import TOKENIZER_FILES, fetch, fingerprint, fitting, free_memory, loading, require_extra
+from cplcore.metrics.pretrained import TOKENIZER_FILES, fetch, fingerprint, fitting, loading, require_extra
 from cplcore.options.metrics import MetricOptions, model_slot
+from cplcore.ranks import free_memory
 
 # In order of preference: a repository may hold both, and one download is enough.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")

@@ -29,12 +29,10 @@ _UNDERSTOOD = {
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def peft_tensors(model: Decoder, gradients: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Views of the LoRA weights, or of their gradients, under PEFT's names."""
+def peft_tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Views of the LoRA weights, under PEFT's names."""
     for lora in lora_modules(model):
-        a, b = (weight.grad if gradients else weight.detach() for weight in (lora.a, lora.b))
-        assert a is not None and b is not None
-        for name, own_a, own_b in lora.by_part(a, b):
+        for name, own_a, own_b in lora.by_part():
             yield f"{_PREFIX}{name}.lora_A.weight", own_a
             yield f"{_PREFIX}{name}.lora_B.weight", own_b
 

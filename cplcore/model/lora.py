@@ -48,10 +48,10 @@ class Lora(nn.Module):
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return y.addmm_(x @ self.a.to(x.dtype).T, self.blocks().to(x.dtype).T)
 
-    def by_part(self, a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each part's name with its views of `a` and `b`: the weights, or anything shaped like them."""
-        for (name, own_rows), own_a in zip(self.rows.items(), a.split(self.rank), strict=True):
-            yield name, own_a, b[own_rows]
+    def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each part's name, with views of its A and its B."""
+        for (name, own_rows), own_a in zip(self.rows.items(), self.a.detach().split(self.rank), strict=True):
+            yield name, own_a, self.b.detach()[own_rows]
 
 
 def projections(model: Decoder) -> Iterator[tuple[Projection, dict[str, slice]]]:

@@ -69,7 +69,7 @@ class ModelSource:
     def weights(self) -> Weights:
         """Downloads the weights if need be, so callers check their other inputs first."""
         weights = Weights(local_folder(self.name, WEIGHT_FILES, self.revision), self.config)
-        if self.adapter and self._notes.get("base_fingerprint") not in (None, weights.fingerprint()):
+        if self.adapter and self._notes.get("base_fingerprint") not in (None, weights.fingerprint):
             raise UserError(
                 f"{self.adapter.folder}: this adapter is for another model: {self.name} has the same shape but other "
                 f"weights. If that is meant, remove base_fingerprint from the adapter's {NOTES_FILE}"
@@ -77,7 +77,7 @@ class ModelSource:
         return weights
 
     def fingerprints(self) -> dict[str, str | None]:
-        return {"model": self.weights.fingerprint(), "adapter": self.adapter.fingerprint() if self.adapter else None}
+        return {"model": self.weights.fingerprint, "adapter": self.adapter.fingerprint() if self.adapter else None}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Decoder:
         """The frozen model on `device`, with its adapter's float32 weights beside it."""

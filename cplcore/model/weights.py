@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,7 @@ class Weights:
         if unused:
             raise UserError(f"{folder}: config.json has no place for the checkpoint's {min(unused)}")
 
+    @cached_property
     def fingerprint(self) -> str:
         """Tells models apart by a sample of each matrix. Resharding or widening a checkpoint leaves it the same."""
         sample = hashlib.sha256()

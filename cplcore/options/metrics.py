@@ -1,13 +1,13 @@
 """Settings of the metrics."""
 
 import os
-from typing import Self
+from typing import Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import field_validator, model_validator
 
-from cplcore.errors import did_you_mean
-from cplcore.options.base import Names, Preset, PresetOptions, option
+from cplcore.errors import UserError, did_you_mean
+from cplcore.options.base import Names, Preset, PresetOptions, flag, option
 from cplcore.options.corpus import CorpusOptions
 
 DEFAULT_MODELS = {
@@ -68,6 +68,16 @@ class MetricOptions(ScoringOptions):
     judge_url: str | None = option(
         None, "the LLM judge's OpenAI-compatible endpoint; its key is read from CPL_JUDGE_KEY"
     )
+
+    @classmethod
+    def of(cls, options: ScoringOptions) -> Self:
+        """The share of a command's options that a metric reads."""
+        return cls(**{name: value for name, value in options if name in cls.model_fields})
+
+    def language(self, option: Literal["src_lang", "tgt_lang"], metric: str) -> str:
+        if not (spelling := getattr(self, option)):
+            raise UserError(f"the metric {metric} needs {flag(option)}")
+        return spelling
 
     @model_validator(mode="after")
     def _check_url(self) -> Self:

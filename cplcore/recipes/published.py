@@ -15,10 +15,8 @@ def published_figures(recipe: RecipeFile, systems: list[str]) -> dict[str, dict[
     setting, common = recipe.top.get("published"), {key: str(own.value) for key, own in recipe.common.items()}
     if not (setting and setting.value and {"model", "src_lang", "tgt_lang"} <= common.keys()):
         return {}
-    path, direction = (
-        setting.folder / setting.value,
-        "-".join(language_code(common[k]) for k in ("src_lang", "tgt_lang")),
-    )
+    path = setting.folder / setting.value
+    direction = "-".join(language_code(common[key]) for key in ("src_lang", "tgt_lang"))
     figures: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for number, row in enumerate(csv.DictReader(read_lines(path)), 2):
         try:

@@ -31,10 +31,10 @@ class StepObjective:
         self.kinds = sorted(self.examples)
         # What the loss is a mean over: pairs, or in SFT the answers' tokens.
         self.per_token = not options.is_preference and options.nll == "mean"
-        self.units = Counter[str]() if self.per_token else self.examples
-        for group in groups if self.per_token else ():
+        self.units = Counter[str]()
+        for group in groups:
             for term in group.terms:
-                self.units[term.kind] += len(group.completions[term.sides[0]].answer)
+                self.units[term.kind] += len(group.completions[term.sides[0]].answer) if self.per_token else 1
         by_kind = options.is_preference and options.step_loss == "kinds"
         self.weights = {
             kind: kind_weight(kind, options) / (units if by_kind else self.units.total())
@@ -44,14 +44,11 @@ class StepObjective:
     def summary(self, totals: list[float]) -> dict[str, float]:
         """The step's line in metrics.jsonl, from the statistics summed over all micro-batches and ranks."""
         sums = np.reshape(totals, TOTALS_SHAPE)
-        names = (
-            STATISTICS[1:]
-            if self.options.is_preference
-            else ("loss",)
-            if self.options.label_smoothing
-            else ("loss", "nll")
-        )
-        noun = "pairs" if self.options.is_preference else "examples"
+        names: tuple[str, ...]
+        if self.options.is_preference:
+            noun, names = "pairs", STATISTICS[1:]
+        else:  # a smoothed loss is no likelihood
+            noun, names = "examples", ("loss",) if self.options.label_smoothing else ("loss", "nll")
         line = {name: sums[:, STATISTICS.index(name)].sum() / self.units.total() for name in names}
         line |= {"loss": sums[:, 0].sum(), noun: self.examples.total()}
         for kind, row in zip(self.kinds, sums, strict=False):

@@ -112,7 +112,7 @@ def test_public_corpora_have_their_known_counts(files, language, segments, docum
     paths = {option: shared(name) for option, name in files.items()}
     sentences = read_corpus(CorpusOptions(**paths, src_lang="eng", tgt_lang=language), need_references=False)
     assert (len(sentences), len({s.doc for s in sentences} - {None})) == (segments, documents)
-    assert sum(sentence.is_complete for sentence in sentences) == complete
+    assert sum(sentence.document[sentence.index].is_complete for sentence in sentences) == complete
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_report_over_several_stages(cpl, tiny, tmp_path):
 
     folders = {name: tmp_path / name for name in ("base", "new", "same", "elsewhere")}
     published = {"new": {"sent": {"comet": 87.99}, "prob": {"comet": 88.19}}}
-    printed = write_report(tmp_path / "all", folders, "base", {"T": tmp_path}, {"S": tmp_path}, "A note.", published)
+    printed = write_report(tmp_path / "all", folders, ["base"], {"T": tmp_path}, {"S": tmp_path}, "A note.", published)
 
     systems = scores_in(tmp_path / "all")["systems"]
     assert {name: list(own["chrf"]["against"]) for name, own in systems.items()} == {

@@ -6,7 +6,6 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks.comet_checkpoint import write_encoder
-from cplcore.data.corpus import Segment, place_in_documents
 from cplcore.errors import UserError
 from tests.metrics.common import DEVICES, OUTPUTS, SENTENCES, metric_of, randomised, score
 from tests.metrics.tiny_comet import TEXTS
@@ -47,13 +46,17 @@ def test_a_real_sentence_encoder_is_pooled_its_own_way():
     assert ours == pytest.approx(by_hand(metric.folder, lambda out: out.last_hidden_state[0].mean(0)), abs=1e-3)
 
 
-def test_empty_and_over_long_outputs_are_counted_and_documents_are_needed(tmp_path):
+def test_empty_and_over_long_outputs_are_counted(tmp_path):
     metric = metric_of("coherence", write_simcse(tmp_path))
     rows = metric.statistics(SENTENCES, ["", "", " le" * 511, " le" * 510, "a", "a"])
     assert metric.counts(rows.sum(0)) == {"pairs with an empty side": 2, "over-long": 1}
     assert [metric.aggregate(row) for row in rows] == pytest.approx([np.nan, 0, 0, 100, np.nan, 100], nan_ok=True)
-    with pytest.raises(UserError, match="give --docs"):
-        metric.statistics(place_in_documents([Segment(None, "a", "b")]), ["c"])
+
+
+def test_documents_are_needed(cpl, tmp_path):
+    (text := tmp_path / "text.fr").write_text("Un.\nDeux.\n")
+    options = {"metrics": "coherence", "metric_models": f"coherence={write_simcse(tmp_path / 'model')}"}
+    assert "give --docs" in cpl.fails("eval", hyp=text, ref=text, **options, out=tmp_path / "out")
 
 
 def test_a_checkpoint_without_the_pooling_layer_is_refused(tmp_path):

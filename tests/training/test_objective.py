@@ -31,7 +31,9 @@ def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=
     loss = expected_loss(oracle)
     loss.backward()
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
-    ours = dict(peft_tensors(trainer.scorer.model, gradients=True))
+    for weight in trainer.spread.parameters:
+        weight.data = weight.grad  # to read the gradients under PEFT's names
+    ours = dict(peft_tensors(trainer.scorer.model))
     assert figures["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
     assert ours.keys() == expected.keys()
     for name, gradient in expected.items():
