@@ -47,7 +47,7 @@ def measure(path: Path, lines: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, nargs="+", default=[400_000, 4_000_000])
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/corpus-cpu.json"))
+    parser.add_argument("--out", type=Path, default="runs/benchmarks/corpus.json")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         runs = [measure(Path(folder) / "generated.de-en.tsv.gz", lines) for lines in arguments.lines]

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--segments", type=int, default=6000)
     parser.add_argument("--systems", type=int, default=11)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/evaluation-cpu.json"))
+    parser.add_argument("--out", type=Path, default="runs/benchmarks/evaluation.json")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:

@@ -164,7 +164,9 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--memory", action="store_true", help="measure memory at 1 and 10 times --sentences, not time")
-    parser.add_argument("--out", type=Path, default="runs/scoring.json", help="the result file (%(default)s)")
+    parser.add_argument(
+        "--out", type=Path, default="runs/benchmarks/scoring.json", help="the result file (%(default)s)"
+    )
     arguments, device = parser.parse_args(), harness.default_device()
     installed = importlib.util.find_spec("comet")
     result = measure(arguments, device) if installed else {"not_measured": "unbabel-comet is not installed"}

@@ -52,7 +52,7 @@ def _parse_options(device: torch.device) -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="of the hidden states and head")
     parser.add_argument("--trainable-head", action="store_true", help="also compute the head's gradient")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs, of which the median counts")
-    parser.add_argument("--out", type=Path, default=f"runs/kernels-{device.type}.json", help="the result file")
+    parser.add_argument("--out", type=Path, default="runs/benchmarks/kernels.json", help="the result file")
     parser.set_defaults(**_DEFAULTS[device.type])
     options = parser.parse_args()
     if min(options.repeats, *options.rows) < 1:

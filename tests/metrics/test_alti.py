@@ -16,9 +16,9 @@ LANGUAGES = [
 ]
 
 
-def write_tiny_nllb(folder):
+def write_tiny_nllb(folder, languages=LANGUAGES):
     core = unigram_tokenizer(TEXTS)
-    core.add_special_tokens(LANGUAGES)
+    core.add_special_tokens(languages)
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
     shape = {"layers": 3, "attention_heads": 2, "ffn_dim": 24}
     shape = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in shape.items()}
