@@ -17,8 +17,9 @@ from tokenizers.trainers import WordLevelTrainer
 from benchmarks import harness, models
 from benchmarks.learning.language import GENDERS, Language
 from cplcore.commands.train import build_trainer
+from cplcore.data.pairs import read_pairs
 from cplcore.data.prompts import WORDINGS
-from cplcore.data.records import CONDITIONS, KINDS
+from cplcore.data.records import CONDITIONS, KINDS, Pair, write_records
 from cplcore.data.results import Evaluation
 from cplcore.data.text import read_json_object
 from cplcore.files import json_line, write_json, write_lines
@@ -61,6 +62,15 @@ def pair_accuracy(stage: Stage, pairs: Path) -> dict[str, float]:
     return {"pairs": figures["pairs"], "all": 100 * figures["accuracy"], **by_kind}
 
 
+def write_pairs_without_guesses(pairs: Path, out: Path, language: Language) -> None:
+    """Leave out the sent pairs that differ just in the pronoun. Nothing in their prompt says which side is right."""
+
+    def is_guess(pair: Pair) -> bool:
+        return pair.kind == "sent" and language.equal_but_for_pronouns(pair.chosen, pair.rejected)
+
+    write_records(out, (pair for pair in read_pairs(pairs) if not is_guess(pair)))
+
+
 def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], changes: list[str]) -> Systems:
     """The seed picks the language, its documents, the first weights, the order of training and the samples."""
     language = Language(seed)
@@ -73,6 +83,8 @@ def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], change
     with redirect_stdout(sys.stderr):
         pipeline.run(RunOptions.model_validate({"recipe": RECIPE, "out": folder, "set": settings, "only": only}))
 
+    held_out, no_guesses = folder / "held-out/pairs.jsonl", folder / "no-guesses.jsonl"
+    write_pairs_without_guesses(held_out, no_guesses, language)
     systems: Systems = {}
     scores = read_json_object(folder / "scores.json")["systems"]
     for stage in read_stages(read_recipe_file(RECIPE, settings), folder, only):
@@ -83,7 +95,8 @@ def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], change
                 chrf = scores[f"{stage.system} ({condition})"]["chrf"]
                 own[condition] = {"pronouns": pronouns, "chrf": chrf["score"], "chrf_against": chrf["against"]}
             if "condition" not in stage.values:  # the pairs need both
-                own["pair_accuracy"] = pair_accuracy(stage, folder / "held-out/pairs.jsonl")
+                own["pair_accuracy"] = pair_accuracy(stage, held_out)
+                own["without_guesses"] = pair_accuracy(stage, no_guesses)
     return systems
 
 
@@ -101,7 +114,7 @@ def misses(systems: Systems) -> Iterator[str]:
 def table(by_seed: list[Systems]) -> str:
     columns = {f"pronouns, {condition}": (condition, "pronouns") for condition in map(str, CONDITIONS)}
     columns |= {f"chrF, {condition}": (condition, "chrf") for condition in CONDITIONS}
-    columns["pair accuracy"] = "pair_accuracy", "all"
+    columns |= {"pair accuracy": ("pair_accuracy", "all"), "without guesses": ("without_guesses", "all")}
 
     def cell(name: str, part: str, figure: str) -> str:
         return " / ".join(f"{systems[name][part][figure]:.1f}" for systems in by_seed if part in systems[name])

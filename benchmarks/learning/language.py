@@ -68,6 +68,10 @@ class Language:
                 yield {"doc": f"{name}-{number}", "src": " ".join([*src, "."]), "ref": " ".join([*ref, "."])}
                 thing = self.pronouns[gender]
 
+    def equal_but_for_pronouns(self, first: str, second: str) -> bool:
+        forms = {form: "" for _, form in self.pronouns}
+        return [forms.get(word, word) for word in first.split()] == [forms.get(word, word) for word in second.split()]
+
     def pronoun_accuracy(self, outputs: list[str], references: list[str]) -> float:
         """Of the sentences with a pronoun, the percentage whose output has the right one, once, and no other."""
         forms = {form for _, form in self.pronouns}
