@@ -18,7 +18,7 @@ _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
 
 def missing_extra(metric: str, extra: str, cause: str) -> UserError:
     return UserError(
-        f"the metric {metric} needs the extra `{extra}` ({cause}); in CPL's folder, run: pip install '.[{extra}]'"
+        f"the metric {metric} needs the extra `{extra}` ({cause}); in CPL's folder, run: pip install -e '.[{extra}]'"
     )
 
 

@@ -27,10 +27,13 @@ _TOKENIZER_FILES = (
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise UserError(f"cannot write {path}: {error}") from None
+    path.chmod(usual_mode)  # safetensors ignores the umask, and would leave the file readable by its owner alone
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> Iterator[dict[str, Tensor]]:

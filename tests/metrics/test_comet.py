@@ -250,5 +250,5 @@ def test_damaged_checkpoints_are_refused(checkpoint, tmp_path):
 def test_a_missing_extra_names_its_command(monkeypatch, absent):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == absent else find_spec(name))
-    with pytest.raises(UserError, match=r"pip install '\.\[comet\]'"):
+    with pytest.raises(UserError, match=r"pip install -e '\.\[comet\]'"):
         load_metric("comet-mean", MetricOptions(), torch.device("cpu"))

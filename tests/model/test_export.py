@@ -35,6 +35,7 @@ def test_transformers_gets_the_adapters_logits_prompt_and_stop_tokens(tiny, cpl,
     assert default_prompt(out) == base.prompt_ids("Hi")
     assert set(merged.model.generation_config.eos_token_id) == {base.end_of_turn, base.tokenizer.eos_token_id}
     assert (out / "model.safetensors.index.json").exists() == (family == "llama")
+    assert {path.stat().st_mode for path in out.iterdir()} == {(out / "config.json").stat().st_mode}
 
 
 @pytest.mark.parametrize("real_template", [False, True])
