@@ -1,5 +1,6 @@
 """How often the paired test calls two equally good systems different, in simulation."""
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +28,14 @@ def rejections(documents: int, by_document: bool, trials: int, gain: float = 0.0
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default="runs/benchmarks/significance.json")
+    out = parser.parse_args().out
     rates = {
         unit: {str(size): rejections(size, unit == "documents", TRIALS) for size in (3, 6, 12, 30, 120)}
         for unit in ("documents", "segments")
     }
-    write_json(Path("benchmarks/results/significance.json"), {"level": LEVEL, "trials": TRIALS, "resampling": rates})
+    write_json(out, {"level": LEVEL, "trials": TRIALS, "resampling": rates})
     print(*(f"resampling {unit}: {own}" for unit, own in rates.items()), sep="\n")
 
 

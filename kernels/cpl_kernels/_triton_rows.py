@@ -20,9 +20,8 @@ _IGNORE_INDEX = tl.constexpr(IGNORE_INDEX)
 _SUMMARY_SIZE = tl.constexpr(SUMMARY_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).min)
-_FAR_BELOW = tl.constexpr(
-    -1e30
-)  # its exponential is 0 too, and scaling it gives no overflow warning in the interpreter
+# Its exponential is 0 too, and scaling it gives no overflow warning in the interpreter.
+_FAR_BELOW = tl.constexpr(-1e30)
 
 
 @triton.jit
