@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,15 @@ from cplcore.report.runs import pair_tables, training_charts
 from cplcore.report.tables import Entry, Published, build_tables
 
 Evaluations = Mapping[str, Evaluation]
+
+
+class Background(NamedTuple):
+    """What a recipe's report shows beside the scores."""
+
+    training: Mapping[str, Path]  # the folders of `cpl train`, by label
+    samples: Mapping[str, Path]  # and of `cpl sample`
+    note: str
+    published: Published
 
 
 def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[str, Any]:
@@ -87,15 +96,9 @@ def _context_figures(evaluations: Evaluations) -> dict[str, Any]:
 
 
 def _write(
-    out: Path,
-    evaluations: Evaluations,
-    entries: list[Entry],
-    baselines: Sequence[str],
-    training: Mapping[str, Path],
-    samples: Mapping[str, Path],
-    note: str,
-    published: Published,
+    out: Path, evaluations: Evaluations, entries: list[Entry], baselines: Sequence[str], background: Background
 ) -> str:
+    training, samples, note, published = background
     rivals = {entry.name: _rivals(entry, entries, baselines) for entry in entries}
     contrasts = list(_contrasts(evaluations, entries))
     systems = {
@@ -122,16 +125,8 @@ def _write(
     return as_text(tables)
 
 
-def write_report(
-    out: Path,
-    systems: Mapping[str, Path],
-    baseline_labels: Sequence[str],
-    training: Mapping[str, Path],
-    samples: Mapping[str, Path],
-    note: str,
-    published: Published,
-) -> str:
-    """One report over the output folders of `cpl eval`, `cpl train` and `cpl sample`, each by its label.
+def write_report(out: Path, systems: Mapping[str, Path], baseline_labels: Sequence[str], background: Background) -> str:
+    """One report over the output folders of `cpl eval`, each by its label.
 
     A system is tested against the first baseline that was scored on its own test set.
     Returns the tables for the terminal, without the note.
@@ -139,7 +134,7 @@ def write_report(
     evaluations = {label: Evaluation.read(folder) for label, folder in systems.items()}
     baselines = [entry.system for entry in _entries({label: evaluations[label] for label in baseline_labels}, False)]
     entries = list(_entries(evaluations, own_folder=False))
-    return _write(out, evaluations, entries, baselines, training, samples, note, published)
+    return _write(out, evaluations, entries, baselines, background)
 
 
 def write_results(evaluation: Evaluation, options: EvalOptions) -> None:
@@ -148,6 +143,6 @@ def write_results(evaluation: Evaluation, options: EvalOptions) -> None:
     label = "/".join(Path(options.adapter or options.model).parts[-2:])
     entries = list(_entries({label: evaluation}, own_folder=True))
     baselines = [entries[0].system] if evaluation.of_files else []
-    tables = _write(options.out, {label: evaluation}, entries, baselines, {}, {}, "", {})
+    tables = _write(options.out, {label: evaluation}, entries, baselines, Background({}, {}, "", {}))
     write_run_record(options.out, "eval", options)
     print(tables)

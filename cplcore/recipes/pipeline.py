@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from cplcore.commands.report import write_report
+from cplcore.commands.report import Background, write_report
 from cplcore.commands.verbs import COMMANDS
 from cplcore.data.download import fetch, is_url
 from cplcore.errors import Interrupted, UserError, log
@@ -106,7 +106,8 @@ def run(options: RunOptions) -> None:
                 {s.name: s.folder for s in stages if s.command == verb} for verb in ("train", "sample")
             )
             baselines = [stage.system for stage in stages if stage.is_baseline and stage.command == "eval"]
-            print(f"\n{write_report(options.out, systems, baselines, training, samples, note, published)}")
+            tables = write_report(options.out, systems, baselines, Background(training, samples, note, published))
+            print(f"\n{tables}")
             print(f"\nReport: {options.out / 'report.html'}")
     if note:
         print(f"\n{note}")

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from cplcore.commands.report import write_report
+from cplcore.commands.report import Background, write_report
 from cplcore.report.charts import HEIGHT, histogram, line_chart
 from tests.commands import write_jsonl
 from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
@@ -47,7 +47,9 @@ def test_a_report_over_several_stages(cpl, tiny, tmp_path):
 
     folders = {name: tmp_path / name for name in ("base", "new", "same", "elsewhere")}
     published = {"new": {"sent": {"comet": 87.99}, "prob": {"comet": 88.19}}}
-    printed = write_report(tmp_path / "all", folders, ["base"], {"T": tmp_path}, {"S": tmp_path}, "A note.", published)
+    printed = write_report(
+        tmp_path / "all", folders, ["base"], Background({"T": tmp_path}, {"S": tmp_path}, "A note.", published)
+    )
 
     systems = scores_in(tmp_path / "all")["systems"]
     assert {name: list(own["chrf"]["against"]) for name, own in systems.items()} == {
