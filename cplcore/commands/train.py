@@ -145,4 +145,4 @@ def run(options: TrainOptions) -> None:
             lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {options.max_length})"
             with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
                 progress = train(trainer, plan, partial(_save, trainer, source))
-            log.info("trained %d steps; the result is in %s", progress.step, options.out)
+            log.info("finished after step %d; the result is in %s", progress.step, options.out)
