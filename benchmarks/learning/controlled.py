@@ -79,7 +79,7 @@ def run_seed(seed: int, error_rate: float, folder: Path, only: list[str], change
         write_lines(folder / f"{split}.jsonl", map(json_line, rows))
     write_untrained_model(folder / "untrained", language, seed)
     files = [f"files.{split}={folder / split}.jsonl" for split in DOCUMENTS]
-    settings, only = [f"model={folder / 'untrained'}", f"seed={seed}", *files, *changes], only and [*only, "held-out"]
+    settings = [f"model={folder / 'untrained'}", f"seed={seed}", *files, *changes]
     with redirect_stdout(sys.stderr):
         pipeline.run(RunOptions.model_validate({"recipe": RECIPE, "out": folder, "set": settings, "only": only}))
 
@@ -135,7 +135,8 @@ def main() -> None:
     add("--out", type=Path, default="runs/benchmarks/controlled.json", help="the runs go into a folder beside it")
     arguments = parser.parse_args()
 
-    started, only = time.process_time(), arguments.only and ["eval-sft", "eval-cpl", *arguments.only]
+    started = time.process_time()
+    only = ["eval-sft", "eval-cpl", "held-out", *arguments.only] if arguments.only else []  # the targets need these
     seeds = {
         seed: run_seed(seed, arguments.error_rate, arguments.out.with_suffix("") / str(seed), only, arguments.set)
         for seed in arguments.seeds

@@ -114,7 +114,8 @@ class Generator:
                     yield window[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
 
     def _run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
-        keys = [digest([self.fingerprint, repr(self.sampling), task]) for task in tasks]
+        settings = self.fingerprint, repr(self.sampling)
+        keys = [digest([*settings, task]) for task in tasks]
         results = journal.map(keys, lambda numbers: self.as_finished(tasks, numbers), description, "prompt")
         return [[Translation(*output) for output in outputs] for outputs in results]
 

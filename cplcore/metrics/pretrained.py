@@ -1,4 +1,4 @@
-"""What the metrics with a neural model share: finding its library and files, batching, and freeing its memory."""
+"""What the metrics with a neural model share: finding its library and files, loading it, and batching."""
 
 import hashlib
 import importlib.util
