@@ -6,5 +6,8 @@ setup(
     packages=[*find_packages(include=["cplcore", "cplcore.*"]), "cpl_kernels"],
     # kernels/ must not become a package: it would shadow Hugging Face's `kernels`.
     package_dir={"cplcore": "cplcore", "cpl_kernels": "kernels/cpl_kernels"},
-    package_data={"cplcore": ["py.typed", "recipes/shipped/*", "report/templates/*"], "cpl_kernels": ["py.typed"]},
+    package_data={
+        "cplcore": ["py.typed", "cli/recipes/shipped/*", "evaluation/report/templates/*"],
+        "cpl_kernels": ["py.typed"],
+    },
 )

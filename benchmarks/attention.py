@@ -17,8 +17,8 @@ from benchmarks import harness, models
 from benchmarks.training import workload
 from cpl_kernels import tree_attention
 from cpl_kernels.layers import Tree
-from cplcore.devices import pick_dtype
 from cplcore.model.packing import pack
+from cplcore.runtime.devices import pick_dtype
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 OURS = "tree_attention"

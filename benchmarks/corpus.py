@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks.harness import describe_machine, peak_extra_bytes, write_json
-from cplcore.commands.corpus import run
-from cplcore.options.corpus import CorpusCommandOptions
+from cplcore.cli.corpus import run
+from cplcore.cli.options import CorpusOptions
 
 CPU = torch.device("cpu")
 DOCUMENT_LINES = 40  # the last one parts it from the next
@@ -36,7 +36,7 @@ def write_corpus(path: Path, lines: int) -> int:
 
 def measure(path: Path, lines: int) -> dict[str, Any]:
     size = write_corpus(path, lines)
-    options = CorpusCommandOptions(data=str(path), src_lang="en", tgt_lang="de")
+    options = CorpusOptions(data=str(path), src_lang="en", tgt_lang="de")
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         start, cpu_start = time.perf_counter(), time.process_time()
         extra = peak_extra_bytes(lambda: run(options), CPU)

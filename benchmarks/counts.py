@@ -22,7 +22,7 @@ from cplcore.model.decoder import Decoder, Kernels
 from cplcore.model.lora import adapter_cast_once, inject_lora
 from cplcore.model.packing import pack
 from cplcore.model.weights import checkpoint_layout, empty_decoder
-from cplcore.ranks import Ranks
+from cplcore.runtime.ranks import Ranks
 from cplcore.training.groups import Group
 from cplcore.training.memory import MOST_TOKENS
 
@@ -42,7 +42,7 @@ def _base_weights(model: Decoder) -> list[torch.Tensor]:
 
 def count_step(model: Decoder, groups: list[Group]) -> Count:
     """The second step, from packing to the update: the first also allocates the optimizer's state."""
-    trainer = make_trainer(model, Ranks(META), MOST_TOKENS)
+    trainer = make_trainer(model, Ranks("meta"), MOST_TOKENS)
     for _ in range(2):
         with counting(_base_weights(model)) as count:
             trainer.launch(trainer.prepare(groups))

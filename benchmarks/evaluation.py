@@ -19,8 +19,8 @@ from statistics import median
 import torch
 
 from benchmarks.harness import describe_machine, time_side_by_side, write_json
-from cplcore.data.text import read_lines
-from cplcore.files import write_lines
+from cplcore.runtime.files import write_lines
+from cplcore.runtime.text import read_lines
 
 DOCUMENT_SEGMENTS = 20
 RESAMPLES = 1000

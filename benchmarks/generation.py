@@ -19,16 +19,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import harness, models
 from benchmarks.training.workload import built_in
-from cplcore.data.chat import ChatTokenizer
-from cplcore.data.records import CandidateSet
-from cplcore.data.text import read_records
 from cplcore.decoding.engine import Engine, Request
 from cplcore.decoding.generator import LENGTH_ALLOWANCE, default_cache_bytes
 from cplcore.decoding.sampler import Sampler, Sampling
-from cplcore.devices import pick_dtype
 from cplcore.model.backends import planned_kernels
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import Completion
+from cplcore.preference.records import CandidateSet
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.runtime.devices import pick_dtype
+from cplcore.runtime.text import read_records
 
 TEMPERATURE = 0.7
 Run = Callable[[], int]  # returns the number of tokens written
@@ -41,7 +41,7 @@ def workload(arguments: argparse.Namespace, vocabulary: int) -> list[Completion]
         by_prompt = [list({c.prompt.tobytes(): c for c in group.completions}.values()) for group in groups]
         return [completion for both in by_prompt if len(both) == 2 for completion in both][: 2 * arguments.sentences]
     tokenizer = ChatTokenizer(local_folder(arguments.tokenizer or arguments.model, SMALL_FILES))
-    rows = [row for _, row in read_records(arguments.candidates, CandidateSet)]
+    rows = list(read_records(arguments.candidates, CandidateSet))
     rows = [rows[int((number + 0.5) * len(rows) / arguments.sentences)] for number in range(arguments.sentences)]
     prompts, references = zip(*((prompt, row.ref) for row in rows for prompt in row.prompts.values()), strict=True)
     return list(map(Completion, tokenizer.encode_prompts(prompts), tokenizer.encode_answers(references)))

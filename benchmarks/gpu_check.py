@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import harness
-from cplcore.devices import pick_device
-from cplcore.errors import UserError
-from cplcore.files import write_json
+from cplcore.runtime.devices import pick_device
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import write_json
 
 ROOT = Path(__file__).resolve().parent.parent
 # Where `make peers` has run, the benchmarks take its environment, but for COMET's, which cannot live there.
@@ -57,8 +57,8 @@ PARTS = {
     "attention": _tests("tests/kernels/test_attention.py", workers=6),
     "head": _tests("tests/kernels --ignore tests/kernels/test_layers.py --ignore tests/kernels/test_attention.py", 4),
     "training": _tests("tests/training"),
-    "decoding": _tests("tests/decoding tests/metrics"),
-    "pipeline": _tests("tests/recipes/test_backends.py"),
+    "decoding": _tests("tests/decoding tests/evaluation/metrics"),
+    "pipeline": _tests("tests/cli/recipes/test_backends.py"),
     "time-attention": _benchmark("attention", "", _TINY_STEP),
     "time-head": _benchmark("kernels", "--heads Qwen3-8B --rows 8192", "--heads tiny --rows 8 --repeats 1"),
     "time-training": _benchmark(

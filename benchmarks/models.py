@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from cplcore.files import write_json
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.saving import save_tensors
 from cplcore.model.source import ModelSource
 from cplcore.model.weights import checkpoint_tensors, empty_decoder
-from cplcore.options.model import ModelOptions
+from cplcore.runtime.files import write_json
 
 _COMMON = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192}
 _QWEN3 = _COMMON | {"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 36, "rope_theta": 1e6}
@@ -59,7 +58,7 @@ def write_random_model(folder: Path, shape: dict[str, Any], seed: int = 0) -> No
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:
     """Our decoder and its config.json. `name` is a key of SHAPES, which needs no download, or a checkpoint."""
     if name not in SHAPES:
-        source = ModelSource(ModelOptions(model=name))
+        source = ModelSource(name)
         return source.load(device, dtype), json.loads((source.folder / "config.json").read_text())
     return random_model(SHAPES[name], device, dtype), SHAPES[name]
 

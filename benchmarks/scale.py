@@ -21,9 +21,9 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import harness, models
-from cplcore.data.text import read_json_object, read_lines
-from cplcore.files import json_line, write_lines
 from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.runtime.files import json_line, write_lines
+from cplcore.runtime.text import read_json_object, read_lines
 
 CPU = torch.device("cpu")
 _TEXTS = ("doc", "src", "ref", "chosen_prompt", "chosen", "rejected_prompt", "rejected")

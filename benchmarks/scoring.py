@@ -17,12 +17,13 @@ import torch
 
 from benchmarks import harness
 from benchmarks.comet_checkpoint import save_checkpoint, write_encoder
-from cplcore.commands.candidates import score_sentences
-from cplcore.data.corpus import Segment, Sentence, place_in_documents
-from cplcore.journal import Journal
-from cplcore.metrics.comet import CometMetric
-from cplcore.options.metrics import MetricOptions
-from cplcore.ranks import Ranks
+from cplcore.corpus.corpus import Sentence, place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.evaluation.metrics.comet import CometMetric
+from cplcore.evaluation.settings import MetricSettings
+from cplcore.preference.candidate_scores import score_sentences
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.ranks import Ranks
 
 CANDIDATES = 18
 CONTEXT = 2  # sentences, as in the paper
@@ -96,7 +97,9 @@ def compare(
     scores: dict[str, list[float]] = {}
 
     def ours(texts: list[list[str]]) -> None:
-        results = score_sentences(name, metric, sentences[: len(texts)], texts, Journal(None, Ranks(device)))
+        results = score_sentences(
+            metric, sentences[: len(texts)], texts, Journal(None, Ranks(device.type), shown=False)
+        )
         scores["cpl"] = [score for result in results for score in result["scores"][name]]
 
     def theirs(texts: list[list[str]]) -> None:
@@ -134,9 +137,9 @@ def memory(metric: CometMetric, data: Path, size: int) -> dict[str, Any]:
     """How far memory rises while scoring, with the model and the texts already loaded."""
     sentences, candidates = workload(data, size)
     with tempfile.TemporaryDirectory() as folder:
-        journal = Journal(Path(folder), Ranks(metric.device))
+        journal = Journal(Path(folder), Ranks(metric.device.type))
         metric.score_candidates(sentences[:1], candidates[:1])
-        run = partial(score_sentences, metric.name, metric, sentences, candidates, journal)
+        run = partial(score_sentences, metric, sentences, candidates, journal)
         peak = harness.peak_extra_bytes(run, metric.device)
     text_bytes = sum(len(text.encode()) for texts in candidates for text in texts)
     return {"sentences": size, "peak_extra_bytes": peak, "text_bytes": text_bytes}
@@ -145,19 +148,20 @@ def memory(metric: CometMetric, data: Path, size: int) -> dict[str, Any]:
 def measure(arguments: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = arguments.checkpoint or build_checkpoint(Path(folder), arguments.encoder, arguments.data)
-        options = MetricOptions.model_validate({"metric_models": f"comet={checkpoint}"})
+        options = MetricSettings.model_validate({"metric_models": f"comet={checkpoint}"})
         if arguments.memory:
-            metric = CometMetric("comet-mean", options, device)
+            metric = CometMetric("comet-mean", options, Ranks(device.type))
             return {"memory": [memory(metric, arguments.data, arguments.sentences * times) for times in (1, 10)]}
         work = workload(arguments.data, arguments.sentences)
         return {
-            name: compare(CometMetric(name, options, device), *work, arguments.repeats) for name in ("comet", "d-comet")
+            name: compare(CometMetric(name, options, Ranks(device.type)), *work, arguments.repeats)
+            for name in ("comet", "d-comet")
         }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    demo = Path(__file__).parent.parent / "cplcore/recipes/shipped/demo.sft.jsonl"
+    demo = Path(__file__).parent.parent / "cplcore/cli/recipes/shipped/demo.sft.jsonl"
     parser.add_argument("--data", type=Path, default=demo, help="JSONL with doc, src and ref (the demo's)")
     parser.add_argument("--checkpoint", help="a real COMET model, in place of one built on --encoder")
     parser.add_argument("--encoder", default="FacebookAI/xlm-roberta-base", help=f"a hub name, or {', '.join(SHAPES)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import write_json
-from cplcore.metrics.significance import LEVEL, Bootstrap, difference, p_value, ratio
+from cplcore.evaluation.significance import LEVEL, Bootstrap, difference, p_value, ratio
 
 TRIALS = 2000
 

@@ -3,20 +3,53 @@
 The names in `__all__`, the `cpl` command and the files that it writes are public. The modules inside may change.
 """
 
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from cplcore.errors import UserError
-
 if TYPE_CHECKING:
-    from cplcore.decoding.translator import Translator
+    from cplcore.cli.job import join_ranks
+    from cplcore.corpus.corpus import read_corpus
+    from cplcore.decoding.translating import Translator, translate
+    from cplcore.evaluation.evaluate import evaluate
+    from cplcore.evaluation.scoring import score
+    from cplcore.model.model import Model
+    from cplcore.preference.candidates import sample
+    from cplcore.preference.selection import select
+    from cplcore.runtime.errors import UserError
+    from cplcore.training.loop import train
 
-__all__ = ["Translator", "UserError"]
+__all__ = [
+    "Model",
+    "Translator",
+    "UserError",
+    "evaluate",
+    "join_ranks",
+    "read_corpus",
+    "sample",
+    "score",
+    "select",
+    "train",
+    "translate",
+]
 __version__ = "0.1.0"
+
+_MODULES = {
+    "join_ranks": "cli.job",
+    "read_corpus": "corpus.corpus",
+    "Translator": "decoding.translating",
+    "translate": "decoding.translating",
+    "evaluate": "evaluation.evaluate",
+    "score": "evaluation.scoring",
+    "Model": "model.model",
+    "sample": "preference.candidates",
+    "select": "preference.selection",
+    "UserError": "runtime.errors",
+    "train": "training.loop",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Translator":  # on demand, so that `cpl --help` does not wait for PyTorch
-        from cplcore.decoding.translator import Translator
-
-        return Translator
-    raise AttributeError(f"module 'cplcore' has no attribute {name!r}")
+    """On demand, so that `cpl --help` does not wait for PyTorch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'cplcore' has no attribute {name!r}")
+    return resolve_name(f"cplcore.{_MODULES[name]}:{name}")

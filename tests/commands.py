@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cplcore.cli import main
-from cplcore.options.base import flag
+from cplcore.runtime.settings import flag
 
 ROOT = Path(__file__).parent.parent
 
@@ -75,7 +75,7 @@ def kill_after_results(count):
     """A prelude for `start`: the process dies as soon as its journal holds that many results."""
     return f"""
 import itertools, os, signal
-from cplcore.journal import Journal
+from cplcore.runtime.journal import Journal
 keep, kept = Journal._keep, itertools.count(1)
 def keep_then_die(*arguments):
     keep(*arguments)

@@ -1,12 +1,17 @@
 import ast
+import re
+import sys
+import traceback
+from collections import Counter
 from graphlib import TopologicalSorter
 
-from tests.commands import ROOT, finish, start
+from tests.commands import ROOT, finish, start, write_jsonl
+from tests.oracle import example_pairs
 from tests.tiny_models import DEMO
 
-# A package may import itself and those on lower levels. `options` and the other modules beside it are level 0.
-LEVELS = {"data": 1, "model": 2, "training": 3, "decoding": 3, "metrics": 3, "report": 3, "commands": 4, "recipes": 5}
-LEVELS |= {"cli": 6, "__init__": 7, "__main__": 7}
+# A package may import itself and those before it.
+LAYERS = ["runtime", "corpus", "prompts", "model", "decoding", "evaluation", "preference", "training", "cli"]
+SOURCES = {path: path.read_text() for path in (ROOT / "cplcore").rglob("*.py")}
 
 
 def imports(path):
@@ -26,15 +31,54 @@ def import_graph(package):
     return {name(path): set(imports(path)) for path in package.rglob("*.py")}
 
 
+def test_the_packages_are_the_layers_and_the_tests_mirror_them():
+    assert {path.relative_to(ROOT / "cplcore").parts[0] for path in SOURCES} == {*LAYERS, "__init__.py", "__main__.py"}
+    assert all(any((ROOT / "tests" / layer).glob("test_*.py")) for layer in LAYERS)
+
+
 def test_imports_run_one_way():
     for module, imported in import_graph(ROOT / "cplcore").items():
         own = module.split(".")[1]
         for name in imported:
             assert not name.startswith(("benchmarks", "tests", "examples")), f"{module} imports {name}"
-            if name.startswith("cplcore.") and (other := name.split(".")[1]) != own and other in LEVELS:
-                assert LEVELS[other] < LEVELS.get(own, 0), f"{module} imports {name}"
+            if own in LAYERS and name.startswith("cplcore.") and name != "cplcore.__version__":
+                assert name.split(".")[1] in LAYERS[: LAYERS.index(own) + 1], f"{module} imports {name}"
     for module, imported in import_graph(ROOT / "kernels/cpl_kernels").items():
         assert not any(name.startswith("cplcore") for name in imported), module
+
+
+def test_only_the_command_line_parses_options_opens_process_groups_and_takes_locks():
+    for word in ("argparse", "init_process_group", "filelock"):
+        assert {path.parent.name for path, text in SOURCES.items() if word in text} == {"cli"}, word
+
+
+def test_one_name_is_one_thing():
+    names = Counter()
+    for text in SOURCES.values():
+        for node in ast.parse(text).body:
+            defined = [node.name] if isinstance(node, ast.ClassDef | ast.FunctionDef) else []
+            defined += [own.id for own in getattr(node, "targets", ()) if isinstance(own, ast.Name)]
+            names.update(name for name in defined if name[0] != "_")
+    # Each verb has its `run`, each program its `main`, and each family its `shape`.
+    assert {name for name, count in names.items() if count > 1} <= {"run", "main", "shape"}
+
+
+def test_a_step_runs_through_the_files_that_the_manual_lists(tiny, tmp_path, cpl):
+    section = (ROOT / "docs/architecture.md").read_text().split("## One step")[1].split("\n## ")[0]
+    listed, on_the_way = re.findall(r"^\d\. `(\S+\.py)`", section, re.M), []
+
+    def watch(frame, event, _):
+        caller = frame.f_back and frame.f_back.f_code.co_filename
+        if event == "call" and frame.f_code.co_name in ("tree_attention", "preference_loss") and "cplcore" in caller:
+            on_the_way.extend(own.filename.partition("/cplcore/")[2] for own in traceback.extract_stack(frame))
+
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", example_pairs(1))
+    sys.setprofile(watch)
+    try:
+        cpl("train", objective="cpl", model=tiny(), data=pairs, max_steps=1, device="cpu", out=tmp_path / "out")
+    finally:
+        sys.setprofile(None)
+    assert list(dict.fromkeys(filter(None, on_the_way))) == listed and len(listed) <= 8
 
 
 def test_no_modules_import_each_other():

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 ROOT = Path(__file__).parent.parent
-DEMO = {split: ROOT / f"cplcore/recipes/shipped/demo.{split}.jsonl" for split in ("sft", "preference", "test")}
+DEMO = {split: ROOT / f"cplcore/cli/recipes/shipped/demo.{split}.jsonl" for split in ("sft", "preference", "test")}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 CHATML = (
@@ -47,7 +47,7 @@ FAMILIES = {
 def tiny_tokenizer(family):
     from transformers import PreTrainedTokenizerFast
 
-    from cplcore.data.prompts import WORDINGS
+    from cplcore.prompts.wording import WORDINGS
 
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -16,22 +16,21 @@ from tokenizers.trainers import WordLevelTrainer
 
 from benchmarks import harness, models
 from benchmarks.learning.language import GENDERS, Language
-from cplcore.commands.train import build_trainer
-from cplcore.data.pairs import read_pairs
-from cplcore.data.prompts import WORDINGS
-from cplcore.data.records import CONDITIONS, KINDS, Pair, write_records
-from cplcore.data.results import Evaluation
-from cplcore.data.text import read_json_object
-from cplcore.files import json_line, write_json, write_lines
-from cplcore.model.decoder import Kernels
-from cplcore.model.source import ModelSource
-from cplcore.options.run import RunOptions
-from cplcore.options.train import TrainOptions
-from cplcore.ranks import Ranks
-from cplcore.recipes import pipeline
-from cplcore.recipes.recipe import Stage, read_stages
-from cplcore.recipes.recipe_file import read_recipe_file
-from cplcore.training.examples import load_groups
+from cplcore.cli.options import RunOptions
+from cplcore.cli.recipes import pipeline
+from cplcore.cli.recipes.recipe import Stage, read_stages
+from cplcore.cli.recipes.recipe_file import read_recipe_file
+from cplcore.evaluation.results import Evaluation
+from cplcore.model.model import Model
+from cplcore.preference.pairs import read_pairs
+from cplcore.preference.records import KINDS, Pair, write_records
+from cplcore.prompts.settings import CONDITIONS
+from cplcore.prompts.wording import WORDINGS
+from cplcore.runtime.files import json_line, write_json, write_lines
+from cplcore.runtime.text import read_json_object
+from cplcore.training.examples import as_training_data, load_groups
+from cplcore.training.settings import TrainSettings
+from cplcore.training.trainer import build_trainer
 
 RECIPE = str(Path(__file__).with_suffix(".toml"))
 CPU = torch.device("cpu")
@@ -55,11 +54,10 @@ def write_untrained_model(folder: Path, language: Language, seed: int) -> None:
 
 def pair_accuracy(stage: Stage, pairs: Path) -> dict[str, float]:
     """The percentage of pairs whose chosen side the stage's model finds the likelier: of all, and of each kind."""
-    weights = {key: stage.values.get(key) for key in ("model", "adapter")}
-    options = TrainOptions.model_validate(weights | {"objective": "cpl", "data": pairs, "out": "unused"})
-    source = ModelSource(options)
-    trainer = build_trainer(options, source, Ranks(CPU), Kernels.all_on("torch"))
-    figures = trainer.evaluate(load_groups(options, source.tokenizer)[0])
+    model = Model(stage.values["model"], stage.values.get("adapter"), device="cpu")
+    settings = TrainSettings.checked({"objective": "cpl"})
+    groups, _ = load_groups([as_training_data(pairs)], settings, model.prompter)
+    figures = build_trainer(model, settings).evaluate(groups)
     by_kind: dict[str, float] = {kind: 100 * figures[key] for kind in KINDS if (key := f"{kind}/accuracy") in figures}
     return {"pairs": figures["pairs"], "all": 100 * figures["accuracy"], **by_kind}
 

@@ -13,10 +13,11 @@ from tabulate import tabulate
 from benchmarks import harness, models
 from benchmarks.training import peers, workload
 from benchmarks.training.ours import LORA, make_trainer, our_step, profile, with_library
-from cplcore.devices import peak_tflops, pick_dtype
+from cplcore.cli.job import join_ranks
 from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora, lora_modules
-from cplcore.ranks import Ranks, join_ranks
+from cplcore.runtime.devices import peak_tflops, pick_dtype
+from cplcore.runtime.ranks import Ranks
 from cplcore.training.flops import useful_flops
 from cplcore.training.groups import Group, count_terms
 from cplcore.training.trainer import Trainer
@@ -93,8 +94,8 @@ def check_losses(rows: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
 def efficiency(trainer: Trainer, groups: list[Group], seconds: float, peak: float | None) -> dict[str, Any]:
     ranks, batches = trainer.ranks, trainer.prepare(groups).batches
     tokens = ranks.gather(sum(len(batch.packed.tree.tokens) for batch in batches))
-    flops = sum(ranks.gather(sum(useful_flops(trainer.scorer.model, batch.packed) for batch in batches)))
-    peak = peak or peak_tflops(ranks.device, trainer.scorer.model.head.dtype)
+    flops = sum(ranks.gather(sum(useful_flops(trainer.packed_pass.model, batch.packed) for batch in batches)))
+    peak = peak or peak_tflops(ranks.device, trainer.packed_pass.model.head.dtype)
     tflops = flops / seconds / ranks.size / 1e12
     figures = {
         "packed_tokens_by_rank": tokens,
@@ -125,7 +126,7 @@ def measure(arguments: argparse.Namespace, ranks: Ranks) -> dict[str, Any]:
 
     if ranks.size > 1:  # every rank at once, so that they share the machine as they will in the joint step
         own = workload.typical_slice(everything, arguments.batch_size)
-        alone = our_step(make_trainer(model, Ranks(device), arguments.micro_batch_tokens), own)
+        alone = our_step(make_trainer(model, Ranks(device.type), arguments.micro_batch_tokens), own)
         alone()
         result["pairs_per_second_alone"] = count_terms(own) / harness.seconds(alone, device, arguments.repeats)
     trainer = make_trainer(model, ranks, arguments.micro_batch_tokens)

@@ -12,12 +12,12 @@ from torch import Tensor
 from benchmarks.training.workload import single_pairs
 from cplcore.model.decoder import Decoder, Kernels
 from cplcore.model.lora import LoraSpec
-from cplcore.model.scoring import Scorer
-from cplcore.options.train import TrainOptions
-from cplcore.ranks import Ranks
+from cplcore.model.packing import PackedPass
+from cplcore.runtime.ranks import Ranks
 from cplcore.training.groups import Group
 from cplcore.training.parallel import Replicated
 from cplcore.training.profiling import profiler_for, top_operators
+from cplcore.training.settings import TrainSettings
 from cplcore.training.trainer import Trainer, shared_figures
 
 LORA = LoraSpec(rank=16, alpha=32)
@@ -26,9 +26,8 @@ LORA = LoraSpec(rank=16, alpha=32)
 def make_trainer(model: Decoder, ranks: Ranks, micro_batch_tokens: int | None) -> Trainer:
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
-    options = TrainOptions.model_validate(settings | dict.fromkeys(("model", "data", "out"), "unused"))
-    scorer = Scorer(model)
-    return Trainer(scorer, Replicated(scorer, ranks, shared_figures(ranks.size)), model.head.dtype, options)
+    spread = Replicated(PackedPass(model), ranks, shared_figures(ranks.size))
+    return Trainer(spread, model.head.dtype, TrainSettings.checked(settings))
 
 
 def _eager_head(hidden: Tensor, weight: Tensor, targets: Tensor, **_: Any) -> Tensor:
@@ -48,8 +47,8 @@ def _variant(model: Decoder, packed: bool, fused: bool) -> Iterator[None]:
             stack.enter_context(
                 patch.object(model, "kernels", Kernels.all_on("torch")._replace(attention=model.kernels.attention))
             )
-            stack.enter_context(patch("cplcore.model.scoring.linear_logprobs", _eager_head))
-            stack.enter_context(patch("cplcore.training.objective.preference_loss", _eager_preference))
+            stack.enter_context(patch("cplcore.model.packing.linear_logprobs", _eager_head))
+            stack.enter_context(patch("cplcore.training.losses.cpo.preference_loss", _eager_preference))
         yield
 
 
@@ -63,13 +62,13 @@ def our_step(
 ) -> Callable[[], float]:
     """A function that takes one step, at a learning rate of 0, and returns its loss."""
     groups = groups if packed else single_pairs(groups)
-    with _variant(trainer.scorer.model, packed, fused):
+    with _variant(trainer.packed_pass.model, packed, fused):
         upcoming = trainer.prepare(groups)
 
     def run() -> float:
         nonlocal upcoming
-        trainer.scorer.model.compiled = compiled
-        with _variant(trainer.scorer.model, packed, fused):
+        trainer.packed_pass.model.compiled = compiled
+        with _variant(trainer.packed_pass.model, packed, fused):
             step, launched = upcoming, trainer.launch(upcoming)
             upcoming = trainer.prepare(groups)
             return trainer.finish(step, launched, lr=0.0)[0]["loss"]

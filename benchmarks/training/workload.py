@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from cplcore.data.chat import ChatTokenizer, Tokens
-from cplcore.data.records import CONDITIONS
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import Completion, packed_tokens
-from cplcore.options.train import TrainOptions
-from cplcore.training.examples import load_groups
+from cplcore.prompts.chat import ChatTokenizer, Tokens
+from cplcore.prompts.settings import CONDITIONS, PromptSettings
+from cplcore.prompts.wording import Prompter
+from cplcore.training.examples import as_training_data, load_groups
 from cplcore.training.groups import Group, Term, count_terms
+from cplcore.training.settings import TrainSettings
 
 # The completions are (winning condition, best), (winning, worst), (other, best) and (other, worst).
 _SIDES = {"winner": (0, 1), "other": (2, 3), "cross-best": (0, 2), "cross-worst": (0, 3)}
@@ -51,8 +52,8 @@ def built_in(sentences: int, vocabulary: int) -> list[Group]:
 
 
 def from_file(path: Path, tokenizer: str) -> list[Group]:
-    options = TrainOptions.model_validate({"objective": "cpl", "model": tokenizer, "data": path, "out": "unused"})
-    return load_groups(options, ChatTokenizer(local_folder(tokenizer, SMALL_FILES)))[0]
+    prompter = Prompter(PromptSettings.checked({}), ChatTokenizer(local_folder(tokenizer, SMALL_FILES)))
+    return load_groups([as_training_data(path)], TrainSettings.checked({"objective": "cpl"}), prompter)[0]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cpl_kernels.layers import Backend, Tree
-from cplcore.devices import to_device
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Attend, among_ancestors
+from cplcore.runtime.devices import to_device
 
 _PROMPT, _EMPTY = -1, -2
 # CUDA's memory-efficient kernel copies, in every layer, a mask whose rows are not aligned.

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cplcore.data.chat import Tokens
 from cplcore.decoding.cache import KeyValueCache, bytes_per_position
 from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampler
-from cplcore.devices import to_device
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import adapter_cast_once
+from cplcore.prompts.chat import Tokens
+from cplcore.runtime.devices import to_device
 
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 # More rows than this make the products no more efficient.
@@ -33,7 +33,7 @@ class Request(NamedTuple):
         return len(self.prompt) + len(self.seeds) * self.limit
 
 
-class Output(NamedTuple):
+class Decoded(NamedTuple):
     tokens: list[int]  # without the stop token
     cut_off: bool
 
@@ -67,7 +67,7 @@ class Engine:
     stop_ids: Collection[int]
     cache_bytes: int
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Output]]]:
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Decoded]]]:
         """Each request's number and outputs, as it finishes."""
         waiting = deque(sorted(enumerate(requests), key=lambda item: -item[1].positions))
         while waiting:
@@ -85,7 +85,7 @@ class Engine:
     @torch.inference_mode()
     def _run(
         self, waiting: deque[tuple[int, Request]], size: int, positions: int, lanes: int
-    ) -> Iterator[tuple[int, list[Output]]]:
+    ) -> Iterator[tuple[int, list[Decoded]]]:
         cache = KeyValueCache(self.model.config, size, positions, lanes, self.model.head)
         slots: list[_Slot] = []
         while waiting or slots:
@@ -99,7 +99,7 @@ class Engine:
                     finished, slots[place] = slots[place], slots[-1]
                     slots.pop()
                     cache.release(place)
-                    yield finished.number, [Output(lane.tokens, not lane.stopped) for lane in finished.lanes]
+                    yield finished.number, [Decoded(lane.tokens, not lane.stopped) for lane in finished.lanes]
 
     def _prefill(self, waiting: deque[tuple[int, Request]], room: int, cache: KeyValueCache) -> list[_Slot]:
         slots: list[_Slot] = []

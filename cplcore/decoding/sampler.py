@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpl_kernels.layers import linear
-from cplcore.devices import to_device
-from cplcore.errors import UserError
+from cplcore.runtime.devices import to_device
+from cplcore.runtime.errors import UserError
 
 UNIFORMS_PER_TOKEN = 2
 _ROWS_AT_ONCE = 256  # bounds the memory of the logits
@@ -51,7 +51,7 @@ class Sampler:
     def __init__(self, head: Tensor, known_ids: NDArray[np.int64], sampling: Sampling) -> None:
         # A head may have more rows than the tokenizer has tokens.
         self.head, self.sampling = head[: known_ids[-1] + 1], sampling
-        self.gaps = to_device(np.setdiff1d(np.arange(len(self.head)), known_ids), head.device)
+        self.gaps = to_device(np.setdiff1d(np.arange(len(self.head)), known_ids, assume_unique=True), head.device)
 
     def __call__(self, hidden: Tensor, uniforms: list[NDArray[np.float64] | None]) -> list[int]:
         """The next token of each row: the likeliest where its `uniforms` are None, else a sample."""

@@ -1,19 +1,27 @@
-"""LoRA adapters on disk, in PEFT's format."""
+"""LoRA adapters, in PEFT's format."""
 
+import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
-from cplcore.data.text import read_json_object
-from cplcore.errors import UserError
-from cplcore.files import file_digest, write_json
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
+from cplcore.model.hub import local_folder
 from cplcore.model.lora import LoraSpec, inject_lora, lora_modules
-from cplcore.model.saving import only_finite, save_tensors
+from cplcore.model.notes import Notes
+from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
 from cplcore.model.weights import empty_decoder, open_tensors
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import write_json
+from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.text import read_json_object
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -37,58 +45,51 @@ def peft_tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:
             yield f"{_PREFIX}{name}.lora_B.weight", own_b
 
 
+@dataclass(frozen=True, eq=False)
 class Adapter:
-    """A saved adapter, checked against a model's shape from its header alone."""
+    """Kept apart from any decoder, on the host, so that one decoder can take one adapter after another."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        path = folder / CONFIG_FILE
-        if not path.is_file():
-            hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
-            raise UserError(f"{folder}: no {CONFIG_FILE}{hint}")
-        raw = read_json_object(path)
-        refused = [key for key, value in raw.items() if value and key not in _UNDERSTOOD]
-        refused += ["peft_type"] * (raw.get("peft_type", "LORA") != "LORA")
-        refused += ["bias"] * (raw.get("bias", "none") != "none")
-        refused += ["init_lora_weights"] * (raw.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS)
-        if refused:
-            raise UserError(f"{path}: the PEFT option {refused[0]} = {raw[refused[0]]!r} is not supported")
-        rank, alpha = raw.get("r"), raw.get("lora_alpha")
-        if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
-            raise UserError(f"{path}: r and lora_alpha must be positive numbers")
+    name: str
+    spec: LoraSpec
+    config: dict[str, Any]  # PEFT's
+    tensors: dict[str, Tensor]
+    notes: Notes
+    file_hash: str = ""  # of the file that it was read from
 
-        if not (folder / WEIGHTS_FILE).is_file():
-            raise UserError(f"{folder}: no {WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
-        self.folder, self.dropout = folder, raw.get("lora_dropout", 0)
-        self._file = open_tensors(folder / WEIGHTS_FILE)
-        found = {key: tuple(self._file.get_slice(key).get_shape()) for key in self._file.keys()}  # noqa: SIM118
-        targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in found)
-        self.spec = LoraSpec(rank, alpha, bool(raw.get("use_rslora")), targets)
-        model = empty_decoder(config)
-        inject_lora(model, self.spec)
-        expected = {key: tuple(tensor.shape) for key, tensor in peft_tensors(model)}
-
-        if outside := [key for key in found if "lm_head" in key or "embed_tokens" in key]:
-            raise UserError(f"{folder}: LoRA on the head or the embedding ({outside[0]}) is not supported")
-        if not found:
-            raise UserError(f"{folder / WEIGHTS_FILE}: holds no tensors")
-        other = f"{folder}: this adapter is for another model ({raw.get('base_model_name_or_path') or 'not named'})"
-        for key in sorted(found.keys() | expected.keys()):
-            if found.get(key) != expected.get(key):
-                name, shapes = key.removeprefix(_PREFIX), (found.get(key, "absent"), expected.get(key, "absent"))
-                raise UserError(f"{other}: {name} is {shapes[0]} in the adapter and {shapes[1]} in the model")
-        layers = len({name.split(".")[2] for name in targets})
-        names_its_layers = raw.get("layers_to_transform") is not None or raw.get("exclude_modules")
-        if layers != config.num_hidden_layers and not (names_its_layers or _targets_layers(raw.get("target_modules"))):
-            raise UserError(f"{other}: it has {layers} layers, and the model {config.num_hidden_layers}")
-
+    @cached_property
     def fingerprint(self) -> str:
-        return f"{file_digest(self.folder / WEIGHTS_FILE)[:16]}*{self.spec.scale}"
+        """The same before and after it is saved."""
+        file_hash = self.file_hash or hashlib.sha256(save(self.tensors, SAFETENSORS_METADATA)).hexdigest()
+        return f"{file_hash[:16]}*{self.spec.scale}"
 
     @torch.no_grad()
     def load_into(self, model: Decoder) -> None:
         inject_lora(model, self.spec)
         for key, tensor in peft_tensors(model):
-            tensor.copy_(self._file.get_tensor(key))
+            tensor.copy_(self.tensors[key])
+
+    def write(self, folder: Path) -> None:
+        save_tensors(folder / WEIGHTS_FILE, self.tensors)
+        write_json(folder / CONFIG_FILE, self.config)
+        self.notes.write(folder)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG_FILE
+    if not path.is_file():
+        hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+        raise UserError(f"{folder}: no {CONFIG_FILE}{hint}")
+    raw = read_json_object(path)
+    refused = [key for key, value in raw.items() if value and key not in _UNDERSTOOD]
+    refused += ["peft_type"] * (raw.get("peft_type", "LORA") != "LORA")
+    refused += ["bias"] * (raw.get("bias", "none") != "none")
+    refused += ["init_lora_weights"] * (raw.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS)
+    if refused:
+        raise UserError(f"{path}: the PEFT option {refused[0]} = {raw[refused[0]]!r} is not supported")
+    rank, alpha = raw.get("r"), raw.get("lora_alpha")
+    if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
+        raise UserError(f"{path}: r and lora_alpha must be positive numbers")
+    return raw
 
 
 def _targets_layers(target_modules: str | list[str] | None) -> bool:
@@ -98,10 +99,46 @@ def _targets_layers(target_modules: str | list[str] | None) -> bool:
     return any(character.isdigit() for name in target_modules or () for character in name)
 
 
-def write_adapter(folder: Path, model: Decoder, spec: LoraSpec, base_name: str, revision: str | None) -> None:
+def _require_fit(adapter: Adapter, config: ModelConfig) -> None:
+    folder, raw, model = adapter.name, adapter.config, empty_decoder(config)
+    inject_lora(model, adapter.spec)
+    found = {key: tuple(tensor.shape) for key, tensor in adapter.tensors.items()}
+    expected = {key: tuple(tensor.shape) for key, tensor in peft_tensors(model)}
+    if outside := [key for key in found if "lm_head" in key or "embed_tokens" in key]:
+        raise UserError(f"{folder}: LoRA on the head or the embedding ({outside[0]}) is not supported")
+    if not found:
+        raise UserError(f"{folder}/{WEIGHTS_FILE}: holds no tensors")
+    other = f"{folder}: this adapter is for another model ({raw.get('base_model_name_or_path') or 'not named'})"
+    for key in sorted(found.keys() | expected.keys()):
+        if found.get(key) != expected.get(key):
+            name, shapes = key.removeprefix(_PREFIX), (found.get(key, "absent"), expected.get(key, "absent"))
+            raise UserError(f"{other}: {name} is {shapes[0]} in the adapter and {shapes[1]} in the model")
+    layers = len({name.split(".")[2] for name in adapter.spec.targets or ()})
+    names_its_layers = raw.get("layers_to_transform") is not None or raw.get("exclude_modules")
+    if layers != config.num_hidden_layers and not (names_its_layers or _targets_layers(raw.get("target_modules"))):
+        raise UserError(f"{other}: it has {layers} layers, and the model {config.num_hidden_layers}")
+
+
+def read_adapter(name: str, config: ModelConfig) -> Adapter:
+    """From a folder or the hub, checked against a model's shape."""
+    folder = local_folder(name, ["*.json", WEIGHTS_FILE])
+    raw = _read_config(folder)
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise UserError(f"{folder}: no {WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
+    file = open_tensors(folder / WEIGHTS_FILE)
+    tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors)
+    spec = LoraSpec(raw["r"], raw["lora_alpha"], bool(raw.get("use_rslora")), targets)
+    adapter = Adapter(name, spec, raw, tensors, Notes.read(folder), file_digest(folder / WEIGHTS_FILE))
+    _require_fit(adapter, config)
+    return adapter
+
+
+def copy_adapter(model: Decoder, spec: LoraSpec, base_name: str, revision: str | None, notes: Notes) -> Adapter:
+    """The one that `model` has now."""
     if not torch.tensor(spec.scale, dtype=torch.float32).isfinite():
         raise UserError(f"the adapter's scale {spec.scale:g} is not finite in float32; lower --lora-alpha")
-    save_tensors(folder / WEIGHTS_FILE, dict(only_finite((key, t.cpu().clone()) for key, t in peft_tensors(model))))
+    tensors = dict(only_finite((key, tensor.to("cpu", copy=True)) for key, tensor in peft_tensors(model)))
     adapted = [name for lora in lora_modules(model) for name in lora.rows]
     short_names = sorted({name.rpartition(".")[2] for name in adapted})
     in_every_layer = len(adapted) == len(short_names) * model.config.num_hidden_layers
@@ -118,4 +155,4 @@ def write_adapter(folder: Path, model: Decoder, spec: LoraSpec, base_name: str, 
         "target_modules": short_names if in_every_layer else adapted,
         "inference_mode": True,
     }
-    write_json(folder / CONFIG_FILE, config)
+    return Adapter("the adapter in memory", spec, config, tensors, notes)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from cpl_kernels import layers, linear_logprobs, pack_sequences, preference_loss, tree_attention
-from cplcore.errors import UserError, log
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import COMPILED_AWAY, Kernels
-from cplcore.ranks import Ranks
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.ranks import Ranks
 
 
 class Use(NamedTuple):
@@ -28,14 +28,13 @@ class Use(NamedTuple):
     label_smoothing: float = 0.0
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     kernels: Kernels
     fallbacks: dict[str, str]  # why a kernel that should run in Triton does not
 
-    @property
-    def record(self) -> dict[str, Any]:
-        """For run.json."""
-        return {"kernels": self.kernels._asdict(), "fallbacks": self.fallbacks}
+    def record(self, earlier: dict[str, Any] | None = None) -> dict[str, Any]:
+        """For run.json. The fallbacks in the record of a resumed run's `earlier` parts stay."""
+        return {"kernels": self.kernels._asdict(), "fallbacks": (earlier or {}).get("fallbacks", {}) | self.fallbacks}
 
 
 def start_interpreter(backend: str, device: torch.device) -> None:
@@ -127,7 +126,7 @@ def planned_kernels(backend: str, device: torch.device, compiled: bool) -> Kerne
     return kernels._replace(**COMPILED_AWAY) if compiled else kernels
 
 
-def choose_kernels(backend: str, use: Use, ranks: Ranks) -> Choice:
+def choose_kernels(backend: str, use: Use, ranks: Ranks) -> KernelChoice:
     """Every rank must ask. A kernel that fails on any is an error under "triton", and is replaced under "auto"."""
     planned = planned_kernels(backend, ranks.device, use.compiled)
     names = [name for name, own in planned._asdict().items() if own == "triton"]
@@ -140,7 +139,7 @@ def choose_kernels(backend: str, use: Use, ranks: Ranks) -> Choice:
         failed = ", ".join(name for name in fallbacks if fallbacks[name] == cause)
         if backend == "triton":
             raise UserError(f"--backend triton cannot run {failed}; --backend auto would use PyTorch there. {cause}")
-        log.warning("warning: using PyTorch's slower form of %s. %s", failed, cause)
-    return Choice(
+        log.warning("using PyTorch's slower form of %s. %s", failed, cause)
+    return KernelChoice(
         Kernels._make("torch" if name in fallbacks else own for name, own in planned._asdict().items()), fallbacks
     )

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from cplcore.data.text import read_json_object
-from cplcore.errors import UserError, first_problem
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+from cplcore.model.families import FAMILIES
+from cplcore.runtime.errors import UserError, first_problem
+from cplcore.runtime.text import read_json_object
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ModelConfig:
             raise UserError(f"{folder}: no config.json{hint}")
         raw = read_json_object(path)
         try:
-            return TypeAdapter(cls).validate_python(_translate(raw))
+            return TypeAdapter(cls).validate_python(_fields(raw))
         except ValidationError as error:
             raise UserError(f"{path}: {first_problem(error)}") from None
         except KeyError as error:
@@ -81,7 +81,7 @@ def with_portable_rope(raw: dict[str, Any]) -> dict[str, Any]:
     return others | {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
-def _translate(raw: dict[str, Any]) -> dict[str, Any]:
+def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     family = raw.get("model_type")
     architecture = (raw.get("architectures") or [f"{family}ForCausalLM"])[0]
     if family not in FAMILIES or architecture.lower() != f"{family}forcausallm":
@@ -97,20 +97,16 @@ def _translate(raw: dict[str, Any]) -> dict[str, Any]:
     if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1)) != 1:
         raise ValueError("partial_rotary_factor is not supported")
 
-    # Within its window a sliding-window model attends to everything, so the window is our limit on length.
-    window = raw.get("sliding_window", 4096) if family == "mistral" or raw.get("use_sliding_window") else None
-    positions = raw.get("max_position_embeddings", 2048)
-    attention_bias = family in ("llama", "qwen3") and raw.get("attention_bias", False)
-    heads = raw["num_attention_heads"]
+    heads, positions = raw["num_attention_heads"], raw.get("max_position_embeddings", 2048)
     if heads % (raw.get("num_key_value_heads") or heads):
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-    return raw | {
+    own = resolve_name(f"cplcore.model.families.{FAMILIES[family]}")(raw)
+    usual = {
+        **dict.fromkeys(("qk_norm", "qkv_bias", "out_bias", "mlp_bias"), False),
         "num_key_value_heads": raw.get("num_key_value_heads") or heads,
-        "head_dim": raw.get("head_dim") or (128 if family == "qwen3" else raw["hidden_size"] // heads),
+        "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
         "rope": rope,
-        "max_positions": min(positions, window or positions),
-        "qk_norm": family == "qwen3",
-        "qkv_bias": family == "qwen2" or attention_bias,
-        "out_bias": attention_bias,
-        "mlp_bias": family == "llama" and raw.get("mlp_bias", False),
+        # Within its window a sliding-window model attends to everything, so the window is our limit on length.
+        "max_positions": min(positions, own.get("window") or positions),
     }
+    return raw | usual | own

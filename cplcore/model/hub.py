@@ -7,7 +7,7 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 from tqdm.auto import tqdm
 
-from cplcore.errors import UserError
+from cplcore.runtime.errors import UserError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]

@@ -69,10 +69,11 @@ def projections(model: Decoder) -> Iterator[tuple[Projection, dict[str, slice]]]
                 yield module, rows
 
 
-def inject_lora(model: Decoder, spec: LoraSpec) -> None:
+def inject_lora(model: Decoder, spec: LoraSpec | None) -> None:
+    """In place of any that the model has."""
     for projection, rows in projections(model):
-        if adapted := {name: own for name, own in rows.items() if spec.targets is None or name in spec.targets}:
-            projection.lora = Lora(projection, adapted, spec)
+        adapted = {name: own for name, own in rows.items() if spec and (spec.targets is None or name in spec.targets)}
+        projection.lora = Lora(projection, adapted, spec) if spec and adapted else None
 
 
 def lora_modules(model: nn.Module) -> list[Lora]:

@@ -1,11 +1,18 @@
-"""Answers under their prompts, as the sequences that `cpl_kernels` packs into a tree."""
+"""The packed pass: the log-probabilities of many answers under their prompts, from one forward pass over a tree."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cpl_kernels import pack_sequences
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cpl_kernels import linear_logprobs, pack_sequences
 from cpl_kernels.layers import Tree, count_rows
-from cplcore.data.chat import Tokens
+from cplcore.model.decoder import Decoder, among_ancestors
+from cplcore.prompts.chat import Tokens
+from cplcore.runtime.devices import to_device
 
 
 class Completion(NamedTuple):
@@ -31,3 +38,42 @@ def packed_tokens(completions: Iterable[Completion]) -> int:
 def unpacked_tokens(completions: Iterable[Completion]) -> int:
     """What the model would be fed if nothing were shared."""
     return sum(len(prompt) + len(answer) - 1 for prompt, answer in completions)
+
+
+class PackedBatch:
+    """Completions as the tensors that one forward pass needs."""
+
+    def __init__(self, completions: Sequence[Completion], device: torch.device) -> None:
+        layout = pack(completions)
+        self.tree, self.visible_keys = layout.to(device), int((layout.positions.numpy() + 1).sum())
+
+        # An answer's first token is scored from its prompt's last row.
+        rows = np.concatenate(
+            [path[len(c.prompt) - 1 :].numpy() for path, c in zip(layout.paths, completions, strict=True)]
+        )
+        targets = np.concatenate([completion.answer for completion in completions])
+        distinct, term_of_token = np.unique(rows << 32 | targets, return_inverse=True)
+        self.rows, self.targets = to_device(distinct >> 32, device), to_device(distinct & 0xFFFFFFFF, device)
+
+        lengths = np.array([len(completion.answer) for completion in completions])
+        terms = np.full((len(lengths), lengths.max()), len(distinct))  # past the end stands a zero
+        terms[np.arange(lengths.max()) < lengths[:, None]] = term_of_token
+        self.terms = to_device(terms, device)
+
+
+class PackedPass(nn.Module):
+    """The decoder with its fused head. As one module, so that FSDP gathers the head while it is in use."""
+
+    def __init__(self, model: Decoder, label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.model, self.label_smoothing = model, label_smoothing
+
+    def forward(self, batch: PackedBatch) -> Tensor:
+        """[completions, longest answer] float32: each answer token's log-probability, then zeros."""
+        tree, kernels = batch.tree, self.model.kernels
+        hidden = self.model(tree.tokens, tree.positions, among_ancestors(tree, kernels.attention), batch.rows)
+        logprobs = linear_logprobs(
+            hidden, self.model.head, batch.targets, label_smoothing=self.label_smoothing, backend=kernels.head
+        )
+        # A copy, because FSDP hooks the output, and warns about a view.
+        return F.pad(logprobs, (0, 1)).gather(0, batch.terms.flatten()).view_as(batch.terms).clone()

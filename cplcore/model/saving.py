@@ -11,17 +11,20 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cplcore.data.chat_template import find_template, with_our_defaults
-from cplcore.data.text import read_json_object
-from cplcore.data.vocabulary import load_vocabulary
-from cplcore.errors import UserError
-from cplcore.files import write_json
 from cplcore.model.config import with_portable_rope
 from cplcore.model.decoder import Decoder
 from cplcore.model.weights import INDEX_FILE, checkpoint_tensors
-from cplcore.ranks import Ranks
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.chat_template import with_our_defaults
+from cplcore.prompts.vocabulary import load_vocabulary
+from cplcore.runtime.devices import dtype_name
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import write_json
+from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.text import optional_json_object, read_json_object
 
 SHARD_BYTES = 4 * 2**30
+SAFETENSORS_METADATA = {"format": "pt"}
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("tokenizer_config.json", "special_tokens_map.json"),
@@ -32,7 +35,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     usual_mode = path.stat().st_mode
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, SAFETENSORS_METADATA)
     except SafetensorError as error:
         raise UserError(f"cannot write {path}: {error}") from None
     path.chmod(usual_mode)  # safetensors ignores the umask, and would leave the file readable by its owner alone
@@ -57,16 +60,6 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> Iterator[di
     yield shard
 
 
-def save_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, str]:
-    """Every rank walks `tensors`, which may gather them, and rank 0 writes. Returns each tensor's file."""
-    file_of: dict[str, str] = {}
-    for number, shard in enumerate(_in_shards(tensors, keep=ranks.is_main), 1):
-        name = f"{stem}-{number:05d}.safetensors"
-        ranks.on_main(partial(save_tensors, folder / name, shard))
-        file_of |= dict.fromkeys(shard, name)
-    return file_of
-
-
 def _portable_tokenizer_config(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """What transformers 5 wrote, in the words that 4 reads too."""
     portable = dict(config)
@@ -82,37 +75,31 @@ def _portable_tokenizer_config(config: dict[str, Any], folder: Path) -> dict[str
     return portable
 
 
-def _write_tokenizer(folder: Path, base: Path, template: str | None) -> None:
+def _write_tokenizer(folder: Path, base: Path, template: str) -> None:
     for name in _TOKENIZER_FILES:
         if (base / name).is_file():
             shutil.copyfile(base / name, folder / name)
     path = folder / "tokenizer_config.json"
-    config = read_json_object(path) if path.is_file() else {}
+    config = optional_json_object(path)
     if not (base / "tokenizer.json").is_file():  # transformers' own conversion needs further packages
         load_vocabulary(base, config).save(str(folder / "tokenizer.json"))
-    if template := template or find_template(base, config):
-        # In both places, since older programs look only in the config.
-        template = with_our_defaults(template)
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-        config["chat_template"] = template
+    # In both places, since older programs look only in the config.
+    config["chat_template"] = with_our_defaults(template)
+    (folder / "chat_template.jinja").write_text(config["chat_template"], encoding="utf-8")
     write_json(path, _portable_tokenizer_config(config, folder))
 
 
-def write_model(
-    folder: Path,
-    model: Decoder,
-    base: Path,
-    stop_ids: set[int],
-    dtype: torch.dtype,
-    ranks: Ranks,
-    template: str | None = None,
-) -> None:
-    """A checkpoint that transformers 4 and 5 load, with the config and tokenizer of the one in `base`.
+def write_model(folder: Path, model: Decoder, tokenizer: ChatTokenizer, dtype: torch.dtype, ranks: Ranks) -> None:
+    """A checkpoint that transformers 4 and 5 load, with the config that lies beside the tokenizer's files.
 
-    `template` is the one that the model was prompted in, where that may not be the base model's.
+    Every rank walks the tensors, which may gather them, and rank 0 writes. The hub library's writer wants all at once.
     """
     tensors = only_finite((name, tensor.to(dtype)) for name, tensor in checkpoint_tensors(model))
-    file_of = save_shards(folder, "model", tensors, ranks)
+    base, file_of = tokenizer.folder, dict[str, str]()
+    for number, shard in enumerate(_in_shards(tensors, keep=ranks.is_main), 1):
+        name = f"model-{number:05d}.safetensors"
+        ranks.on_main(partial(save_tensors, folder / name, shard))
+        file_of |= dict.fromkeys(shard, name)
 
     def write_small_files() -> None:
         if len(shards := set(file_of.values())) == 1:
@@ -120,11 +107,11 @@ def write_model(
         else:
             size = sum((folder / name).stat().st_size for name in shards)
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": file_of})
-        type_name = str(dtype).removeprefix("torch.")
+        type_name = dtype_name(dtype)
         own = {"dtype": type_name, "torch_dtype": type_name, "tie_word_embeddings": model.config.tie_word_embeddings}
         write_json(folder / "config.json", with_portable_rope(read_json_object(base / "config.json")) | own)
         # The base model's sampling settings are left behind: translation is decoded greedily.
-        write_json(folder / "generation_config.json", {"eos_token_id": sorted(stop_ids), "do_sample": False})
-        _write_tokenizer(folder, base, template)
+        write_json(folder / "generation_config.json", {"eos_token_id": sorted(tokenizer.stop_ids), "do_sample": False})
+        _write_tokenizer(folder, base, tokenizer.template)
 
     ranks.on_main(write_small_files)

@@ -11,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from cplcore.data.lfs import refuse_lfs_pointers
-from cplcore.data.text import read_json_object
-from cplcore.errors import UserError, log
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder, Projection
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.opening import refuse_lfs_pointers
+from cplcore.runtime.text import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -67,7 +67,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def assign(target: Tensor, value: Tensor) -> None:
+def _assign(target: Tensor, value: Tensor) -> None:
     """Copy `value` into `target`, or into this rank's share of it."""
     if _is_sharded(target):
         from torch.distributed.tensor import distribute_tensor  # slow to import, and only FSDP needs it
@@ -143,7 +143,7 @@ class Weights:
         """One tensor at a time goes from the mapped file to the model's device."""
         for weight, parts in checkpoint_layout(model):
             tensors = [self._file_of[key].get_tensor(key) for key in parts]
-            assign(weight, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
+            _assign(weight, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
 
 
 def checkpoint_tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:

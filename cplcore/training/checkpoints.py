@@ -1,22 +1,30 @@
-"""Checkpoints: whole tensors in safetensors files, so that they hold no code and suit any number of ranks."""
+"""Checkpoints through torch.distributed.checkpoint, which resumes on any number of ranks.
+
+Its usual format pickles, so they are in its safetensors one. That has no checksums, which state.json adds.
+"""
 
 import shutil
+import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from cplcore.data.text import read_json_object
-from cplcore.errors import UserError, log
-from cplcore.files import digest, file_digest, remove_ours, write_json
-from cplcore.model.saving import save_shards
-from cplcore.model.weights import assign, open_tensors, whole
+from cplcore.model.saving import SHARD_BYTES
+from cplcore.runtime.errors import UserError, log, progress_log
+from cplcore.runtime.files import digest, remove_ours, write_json
+from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.text import read_json_object
+from cplcore.training.parallel import Sharded
 from cplcore.training.trainer import Trainer
 
 STATE_FILE = "state.json"
-_FILES = STATE_FILE, "tensors-?????.safetensors"
+_FILES = STATE_FILE, "tensors-?????.safetensors", "shard-?????-model-*.safetensors"  # format 1 wrote the second
 KEPT = 2  # so that a damaged newest one still leaves one to resume from
 
 
@@ -41,6 +49,17 @@ def _damage(folder: Path) -> str | None:
     return None
 
 
+@contextmanager
+def _naming_failures(action: str, folder: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(f"cannot {action} {folder}: {getattr(cause, 'strerror', None) or cause}") from None
+
+
 class Checkpoints:
     def __init__(self, out: Path, trainer: Trainer) -> None:
         self.folder, self.trainer, self.ranks = out / "checkpoints", trainer, trainer.ranks
@@ -50,11 +69,23 @@ class Checkpoints:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.trainer.scorer.model.named_parameters():
+        for name, weight in self.trainer.packed_pass.model.named_parameters():
             if weight.requires_grad:
-                yield name, weight
+                yield name, weight.detach()
                 for moment in ("exp_avg", "exp_avg_sq"):
                     yield f"{name}:{moment}", self.trainer.optimizer.state[weight][moment]
+
+    def _require_shared(self, folder: Path) -> None:
+        if not all(self.ranks.gather(folder.is_dir())):
+            raise UserError(f"{folder} is not visible on every node; put --out on a shared file system")
+
+    def _write(self, folder: Path, by_all_ranks: bool) -> None:
+        tensors = dict(self._tensors())
+        ends = accumulate(tensor.nbytes for tensor in tensors.values())
+        file_of = {name: 1 + end // SHARD_BYTES for name, end in zip(tensors, ends, strict=True)}
+        writer = dcp.HuggingFaceStorageWriter(str(folder), file_of, save_distributed=True)
+        with _naming_failures("write", folder):
+            dcp.save(tensors, storage_writer=writer, process_group=self.ranks.meetings, no_dist=not by_all_ranks)
 
     def save(self, progress: Progress) -> None:
         def describe(folder: Path) -> None:
@@ -68,7 +99,11 @@ class Checkpoints:
                 shutil.rmtree(unfinished)
 
         with self.ranks.atomic_folder(self.folder / f"step-{progress.step:08d}") as folder:
-            save_shards(folder, "tensors", ((name, whole(tensor)) for name, tensor in self._tensors()), self.ranks)
+            if isinstance(self.trainer.spread, Sharded):
+                self._require_shared(folder)
+                self._write(folder, by_all_ranks=True)
+            else:
+                self.ranks.on_main(lambda: self._write(folder, by_all_ranks=False))
             self.ranks.on_main(lambda: describe(folder))
         self.ranks.on_main(prune)
 
@@ -88,23 +123,22 @@ class Checkpoints:
         folder = self.ranks.on_main(self._newest_whole)
         if folder is None:
             return Progress()
-        if not all(self.ranks.gather(folder.is_dir())):
-            raise UserError(f"{folder} is not visible on every node; put --out on a shared file system")
-        state = read_json_object(folder / STATE_FILE)
-        progress = Progress(**state["progress"])
+        self._require_shared(folder)
+        progress = Progress(**read_json_object(folder / STATE_FILE)["progress"])
         for weight in self.trainer.spread.parameters:
             self.trainer.optimizer.state[weight] = {
                 "step": torch.tensor(float(progress.step), device=weight.device),
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
-        files = [open_tensors(folder / name) for name in state["files"]]
-        file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        for name, tensor in self._tensors():
-            # Format 1 trained the embedding as the head whenever config.json tied them. Both go on from there.
-            saved = name if name in file_of else name.replace("untied_head", "embedding")
-            assign(tensor, file_of[saved].get_tensor(saved))
-            if saved == "embedding" != name:
-                log.warning("this run began with a tied head; a new --out starts from the model's own lm_head.weight")
-        log.info("resuming after step %d", progress.step)
+        reader, tensors = dcp.HuggingFaceStorageReader(str(folder)), dict(self._tensors())
+        # Format 1 trained the embedding as the head whenever config.json tied them. Both go on from there.
+        unsaved = tensors.keys() - reader.read_metadata().state_dict_metadata.keys()
+        head = {name.replace("untied_head", "embedding"): tensors.pop(name) for name in unsaved}
+        if head:
+            log.warning("this run began with a tied head; a new --out starts from the model's own lm_head.weight")
+        with _naming_failures("read", folder):
+            for part in filter(None, (tensors, head)):
+                dcp.load(part, storage_reader=reader, no_dist=True)
+        progress_log.info("resuming after step %d", progress.step)
         return progress

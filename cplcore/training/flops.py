@@ -2,7 +2,7 @@
 
 from cplcore.model.decoder import Decoder, Projection
 from cplcore.model.lora import Lora
-from cplcore.model.scoring import PackedBatch
+from cplcore.model.packing import PackedBatch
 
 
 def useful_flops(model: Decoder, batch: PackedBatch) -> int:

@@ -5,13 +5,18 @@ from itertools import islice
 import torch
 from tabulate import tabulate
 
-from cplcore.model.decoder import Decoder
+from cplcore.model.backends import planned_kernels
+from cplcore.model.lora import inject_lora
+from cplcore.model.model import Model
 from cplcore.model.packing import packed_tokens, unpacked_tokens
-from cplcore.options.train import TrainOptions
+from cplcore.model.settings import KernelSettings
+from cplcore.model.weights import empty_decoder
+from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
 from cplcore.training.groups import Group, count_terms
-from cplcore.training.loop import Plan
 from cplcore.training.memory import MOST_TOKENS, default_budget, footprint
+from cplcore.training.plan import Plan, lora_spec
 from cplcore.training.schedule import balance, endless_steps, micro_batches
+from cplcore.training.settings import TrainSettings
 
 _MOST_STEPS = 1000  # a longer run is judged by these
 
@@ -26,16 +31,23 @@ def _passes(steps: list[list[Group]], ranks: int, budget: int) -> list[int]:
     ]
 
 
-def forecast(plan: Plan, model: Decoder, device: torch.device, world_sizes: list[int], options: TrainOptions) -> str:
-    """`model` needs no memory, and `device` need not be here."""
-    steps = list(islice(endless_steps(plan.groups, plan.batch_size, options.seed), min(plan.steps, _MOST_STEPS)))
+def forecast(
+    plan: Plan, model: Model, running: KernelSettings, world_sizes: list[int] | None, settings: TrainSettings
+) -> str:
+    """No weight is read, and the device that `running` names need not be here."""
+    device = torch.device("cuda") if running.device == "cuda" else pick_device(running.device)
+    decoder, dtype = empty_decoder(model.source.config), pick_dtype(running.dtype, device)
+    decoder.kernels = planned_kernels(running.backend, device, bool(running.compile))
+    decoder.activation_checkpointing = settings.activation_checkpointing
+    inject_lora(decoder, lora_spec(model, settings) if settings.lora_rank else None)
+    steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), min(plan.steps, _MOST_STEPS)))
     scale, about = plan.steps / len(steps), "about " * (plan.steps > len(steps))
     alone = sum(unpacked_tokens(g.completions[i] for term in g.terms for i in term.sides) for s in steps for g in s)
     longest, is_here = max(group.tokens for group in plan.groups), device.type == "cpu" or torch.cuda.is_available()
     columns = []
-    for ranks in world_sizes:
-        needs = footprint(model, getattr(torch, options.dtype), device, ranks)
-        budget = options.micro_batch_tokens or (default_budget(needs, device) if is_here else MOST_TOKENS)
+    for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
+        needs = footprint(decoder, dtype, device, ranks)
+        budget = settings.micro_batch_tokens or (default_budget(needs, device) if is_here else MOST_TOKENS)
         passes = _passes(steps, ranks, budget)
         sizes = {
             "weights": needs.weights,
@@ -54,18 +66,17 @@ def forecast(plan: Plan, model: Decoder, device: torch.device, world_sizes: list
                 **{f"GB, {name}": f"{size / 1e9:.2f}" for name, size in sizes.items()},
             }
         )
-    noun = "pairs" if options.is_preference else "examples"
     table = [[name, *(column[name] for column in columns)] for name in columns[0]]
     lines = [
-        f"{plan.steps:,} steps over {count_terms(plan.groups):,} {noun}, {plan.batch_size:,} a step.",
+        f"{plan.steps:,} steps over {count_terms(plan.groups):,} {settings.noun}, {plan.batch_size:,} a step.",
         f"With each sequence on its own, they would feed the model {about}{round(alone * scale):,} tokens.",
         "",
         tabulate(table[1:], table[0], disable_numparse=True, colalign=["left", *["right"] * len(columns)]),
         "",
-        f"Memory is an estimate, for {options.dtype} on a {'GPU' if device.type == 'cuda' else 'CPU'}.",
+        f"Memory is an estimate, for {dtype_name(dtype)} on a {'GPU' if device.type == 'cuda' else 'CPU'}.",
     ]
-    if not (is_here or options.micro_batch_tokens):
+    if not (is_here or settings.micro_batch_tokens):
         lines.append("On a GPU with less, the passes shrink to fit, as far as the last row.")
-    elif device.type == "cpu" and options.device == "auto":
+    elif device.type == "cpu" and running.device == "auto":
         lines.append("Add --device cuda to plan for GPUs.")
     return "\n".join(lines)

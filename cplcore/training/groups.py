@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cplcore.data.chat import ChatTokenizer
 from cplcore.model.packing import Completion, packed_tokens
+from cplcore.prompts.chat import ChatTokenizer
 
 
 class Example(NamedTuple):
@@ -87,11 +87,11 @@ def group_examples(
     return [_group(name, own, completions) for (name, _), own in members.items()], len(examples) - len(kept)
 
 
-def group_texts(texts: dict[str, str], tokenizer: ChatTokenizer, max_length: int) -> tuple[list[Group], int]:
+def group_texts(texts: Sequence[tuple[str, str]], tokenizer: ChatTokenizer, max_length: int) -> tuple[list[Group], int]:
     """As `group_examples`, for named plain texts, of which every token but the first is scored."""
     groups = [
         Group(name, [Completion(tokens[:1], tokens[1:])], [Term("text", (0,))], len(tokens) - 1)
-        for name, tokens in zip(texts, tokenizer.encode_documents(list(texts.values())), strict=True)
+        for (name, _), tokens in zip(texts, tokenizer.encode_documents([text for _, text in texts]), strict=True)
         if len(tokens) <= max_length
     ]
     return groups, len(texts) - len(groups)

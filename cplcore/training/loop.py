@@ -1,76 +1,131 @@
-"""The training loop."""
+"""Training: the checks before it, and the loop."""
 
 import signal
 import time
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from cplcore.errors import Interrupted, log
-from cplcore.ranks import on_signals
+from cplcore.corpus.corpus import Source
+from cplcore.model.model import Model
+from cplcore.prompts.conversations import holds_conversations
+from cplcore.runtime.errors import Interrupted, UserError, log, out_of_memory_advice, require_extra
+from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.signals import on_signals
 from cplcore.training.checkpoints import Checkpoints, Progress
-from cplcore.training.groups import Group
+from cplcore.training.examples import as_training_data, rows_of
+from cplcore.training.losses.base import PairLoss
 from cplcore.training.metrics_log import MetricsLog
+from cplcore.training.plan import Plan, make_plan, settle
 from cplcore.training.profiling import profiled
+from cplcore.training.results import Result, adopt_result
+from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
 from cplcore.training.schedule import endless_steps, learning_rate
-from cplcore.training.trainer import Trainer
+from cplcore.training.settings import TrainSettings
+from cplcore.training.trainer import Trainer, build_trainer
+
+StepFigures = dict[str, float]
 
 
-@dataclass(frozen=True)
-class Plan:
-    groups: list[Group]
-    validation: list[Group]
-    batch_size: int
-    steps: int
-    warmup: float
-    dropped: int = 0  # examples that were too long
-
-
-def _validate(trainer: Trainer, plan: Plan, progress: Progress, save: Callable[[Path], None]) -> dict[str, float]:
+def _validate(trainer: Trainer, plan: Plan, progress: Progress, result: Result, out: Path | None) -> StepFigures:
     figures = trainer.evaluate(plan.validation)
     progress.validations_since_best += 1
     if progress.best_loss is None or figures["loss"] < progress.best_loss:
         progress.best_loss, progress.best_step, progress.validations_since_best = figures["loss"], progress.step, 0
-        save(trainer.options.out / "best")
+        if out:
+            result.save(out / "best")
     return {f"valid/{name}": value for name, value in figures.items()}
 
 
-def train(trainer: Trainer, plan: Plan, save: Callable[[Path], None]) -> Progress:
-    """Train from the newest checkpoint to the end. `save` writes the current adapter or model to a folder."""
-    options = trainer.options
-    checkpoints = Checkpoints(options.out, trainer)
-    progress = checkpoints.restore()
-    batches = islice(endless_steps(plan.groups, plan.batch_size, options.seed), progress.step, plan.steps)
+def _run_steps(trainer: Trainer, plan: Plan, result: Result, out: Path | None) -> list[StepFigures]:
+    """From the newest checkpoint to the end."""
+    settings, is_main = trainer.settings, trainer.ranks.is_main
+    checkpoints = Checkpoints(out, trainer) if out else None
+    progress = checkpoints.restore() if checkpoints else Progress()
+    batches = islice(endless_steps(plan.groups, plan.batch_size, settings.seed), progress.step, plan.steps)
     steps = map(trainer.prepare, batches)
-    metrics = MetricsLog(options.out, progress.step, plan.steps, options.tensorboard, trainer.ranks.is_main)
-    wants_profile = options.profile and trainer.ranks.is_main
-    numbers = profiled(range(progress.step + 1, plan.steps + 1), wants_profile, options.out / "profile", trainer.device)
+    metrics = MetricsLog(out, progress.step, plan.steps, settings.tensorboard, is_main)
+    profile_folder = out / "profile" if out and settings.profile and is_main else None
+    numbers = profiled(range(progress.step + 1, plan.steps + 1), profile_folder, trainer.device)
+    holding_signals: AbstractContextManager[list[int]] = on_signals() if out else nullcontext([])  # to save first
 
-    with closing(metrics), on_signals() as signals, closing(numbers):
+    with closing(metrics), holding_signals as signals, closing(numbers):
         upcoming = next(steps, None)
         for progress.step in numbers:
             assert upcoming
             step, started = upcoming, time.perf_counter()
             launched = trainer.launch(step, stop_requested=bool(signals))
             upcoming = next(steps, None)
-            lr = learning_rate(progress.step, plan.steps, options.lr, plan.warmup, options.schedule)
+            lr = learning_rate(progress.step, plan.steps, settings.lr, plan.warmup, settings.schedule)
             figures, stop_requested = trainer.finish(step, launched, lr)
             figures |= trainer.rates(figures, time.perf_counter() - started)
 
-            if plan.validation and (progress.step % options.valid_every == 0 or not upcoming):
-                figures |= _validate(trainer, plan, progress, save)
+            if plan.validation and (progress.step % settings.valid_every == 0 or not upcoming):
+                figures |= _validate(trainer, plan, progress, result, out)
             metrics.write(progress.step, figures)
-            if options.patience and progress.validations_since_best >= options.patience:
+            if settings.patience and progress.validations_since_best >= settings.patience:
                 log.info("stopping early: the validation loss was lowest at step %d", progress.best_step)
                 break
-            if stop_requested or (options.save_every and progress.step % options.save_every == 0):
+            if checkpoints and (stop_requested or (settings.save_every and progress.step % settings.save_every == 0)):
                 metrics.sync()
                 checkpoints.save(progress)
             if stop_requested and upcoming:
                 message = f"stopped and saved after step {progress.step}; run the same command to resume"
                 raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
         metrics.sync()
-        save(options.out / ("adapter" if options.lora_rank else "model"))
-    return progress
+        result.hand_over(out)
+    log.info("finished after step %d; the result is in %s", progress.step, out or "the model")
+    return metrics.lines
+
+
+def _require_means(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None:
+    if not has_out and (settings.tensorboard or settings.profile or not settings.lora_rank):
+        raise UserError("tensorboard, profile and full fine-tuning write files: give `out`")
+    if not (settings.lora_rank or ranks.meetings):
+        raise UserError("full fine-tuning needs a process group: give the model ranks from join_ranks(sharded=True)")
+    if settings.tensorboard:
+        require_extra("--tensorboard", "tensorboard", "tensorboard")
+
+
+def train(
+    model: Model,
+    data: Source,
+    *more_data: Source,
+    valid_data: Source | None = None,
+    loss: str | PairLoss = "cpo",
+    out: Out = None,
+    **options: Any,
+) -> list[StepFigures]:
+    """Train the model's adapter further, or a new one, which the model then has. Returns each step's figures.
+
+    The `objective` says what the data is: texts for "lm", corpora for "sft", and pairs for "cpo" and "cpl". With
+    `out`, the result and checkpoints are written to that folder, and a call that was stopped resumes.
+    """
+    own_loss = loss if callable(loss) else None
+    settings = settle(TrainSettings.checked(options if own_loss else options | {"loss": loss}), model)
+    sources = [as_training_data(source) for source in (data, *more_data)]
+    held_out = None if valid_data is None else as_training_data(valid_data)
+    settings.check_against(len(sources), held_out is not None, model.settings.dtype)
+    _require_means(settings, model.ranks, out is not None)
+    if own_loss and not settings.on_pairs:
+        raise UserError("a loss of your own goes with the objectives cpo and cpl")
+
+    with OutFolder.of(out, "train", model.ranks) as folder:
+        plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
+        run = claim_for_run(folder, model, plan, settings, own_loss)
+        if finished := folder.on_main(finished_result):
+            log.info("%s is already finished", folder.path)
+            adopt_result(model, finished)
+            return []
+        choice = model.residence.check_kernels(not settings.lora_rank, settings.label_smoothing)
+        folder.record(**run, **choice.record(folder.earlier))
+        with out_of_memory_advice("the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"):
+            trainer = build_trainer(model, settings, own_loss)
+        wrote_prompts = settings.objective == "sft" and not all(holds_conversations(rows_of(own)) for own in sources)
+        result = Result(model, trainer.packed_pass.model, settings, wrote_prompts)
+        lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
+        with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
+            return _run_steps(trainer, plan, result, folder.path)

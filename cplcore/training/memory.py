@@ -10,6 +10,7 @@ from torch import nn
 
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import lora_modules
+from cplcore.runtime.devices import usable_gpu_bytes
 
 # Fixed, because a budget that followed free memory would change the rounding of a resumed run.
 CPU_TOKENS = 1024
@@ -71,5 +72,4 @@ def default_budget(needs: Footprint, device: torch.device) -> int:
     """To be asked after the first collective, at which NCCL takes memory that PyTorch does not count."""
     if device.type != "cuda":
         return CPU_TOKENS
-    usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return needs.tokens_within(int(0.95 * usable))  # the rest is lost between the allocator's blocks
+    return needs.tokens_within(int(0.95 * usable_gpu_bytes(device)))  # the rest is lost between allocated blocks

@@ -2,17 +2,10 @@
 
 import json
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
-from cplcore.errors import UserError
-from cplcore.files import naming_write_errors, sync
-from cplcore.progress import progress_bar
-
-
-def require_tensorboard() -> None:
-    if not find_spec("tensorboard"):
-        raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard")
+from cplcore.runtime.files import naming_write_errors, sync
+from cplcore.runtime.progress import progress_bar
 
 
 def _keep_first_lines(path: Path, count: int) -> None:
@@ -22,23 +15,24 @@ def _keep_first_lines(path: Path, count: int) -> None:
 
 
 class MetricsLog:
-    def __init__(self, out: Path, done: int, total: int, tensorboard: bool, is_main: bool) -> None:
+    def __init__(self, out: Path | None, done: int, total: int, tensorboard: bool, is_main: bool) -> None:
         """Steps after the first `done` were lost with their weights, and are logged again."""
-        self.path, self.is_main = out / "metrics.jsonl", is_main
+        self.path = out / "metrics.jsonl" if out and is_main else None
+        self.lines: list[dict[str, float]] = []
         self.bar = progress_bar("train", total, "step", done, is_main)
         self.board = None
-        if is_main and self.path.exists():
+        if self.path and self.path.exists():
             _keep_first_lines(self.path, done)
-        if is_main and tensorboard:
+        if self.path and tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(str(out / "tensorboard"), purge_step=done + 1)
+            self.board = SummaryWriter(str(self.path.with_name("tensorboard")), purge_step=done + 1)
 
     def write(self, step: int, figures: dict[str, float]) -> None:
-        if not self.is_main:
-            return
-        with naming_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **figures}) + "\n")
+        self.lines.append({"step": step, **figures})
+        if self.path:
+            with naming_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(self.lines[-1]) + "\n")
         self.bar.set_postfix_str(f"loss {figures['loss']:.4f}, {figures['tokens_per_second']:.0f} tokens/s", False)
         self.bar.update()
         if self.board:
@@ -47,7 +41,7 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Before a checkpoint, so that the log never ends earlier than the checkpoint does."""
-        if self.is_main:
+        if self.path:
             with naming_write_errors(self.path):
                 sync(self.path)
 

@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels import preference_loss
 from cpl_kernels.layers import Backend
-from cplcore.data.records import KINDS
-from cplcore.devices import to_device
-from cplcore.model.packing import Completion
-from cplcore.model.scoring import PackedBatch
-from cplcore.options.train import TrainOptions
-from cplcore.training.examples import kind_weight
+from cplcore.model.packing import Completion, PackedBatch
+from cplcore.preference.records import KINDS
+from cplcore.runtime.devices import to_device
 from cplcore.training.groups import Group
+from cplcore.training.losses.base import PairLogprobs, PairLoss
+from cplcore.training.settings import TrainSettings
 
 # A micro-batch reports, for each kind, the sum over its examples of each of these.
 STATISTICS = ("weighted_loss", "loss", "nll", "accuracy", "margin")
@@ -26,30 +24,28 @@ TOTALS_SHAPE = (len(KINDS), len(STATISTICS))
 
 
 class StepObjective:
-    def __init__(self, groups: list[Group], options: TrainOptions) -> None:
-        self.options = options
+    def __init__(self, groups: list[Group], settings: TrainSettings, pair_loss: PairLoss | None) -> None:
+        """Without a `pair_loss`, an example is one answer, and its loss is its NLL."""
+        self.settings, self.pair_loss = settings, pair_loss
         self.examples = Counter(term.kind for group in groups for term in group.terms)
         self.kinds = sorted(self.examples)
         # What the loss is a mean over: pairs, or in SFT the answers' tokens.
-        self.per_token = not options.is_preference and options.nll == "mean"
+        self.per_token = not pair_loss and settings.nll == "mean"
         self.units = Counter[str]()
         for group in groups:
             for term in group.terms:
                 self.units[term.kind] += len(group.completions[term.sides[0]].answer) if self.per_token else 1
-        by_kind = options.is_preference and options.step_loss == "kinds"
+        by_kind = pair_loss and settings.step_loss == "kinds"
         self.weights = {
-            kind: kind_weight(kind, options) / (units if by_kind else self.units.total())
+            kind: settings.kind_weight(kind) / (units if by_kind else self.units.total())
             for kind, units in self.units.items()
         }
 
     def summary(self, totals: list[float]) -> dict[str, float]:
         """The step's line in metrics.jsonl, from the statistics summed over all micro-batches and ranks."""
         sums = np.reshape(totals, TOTALS_SHAPE)
-        names: tuple[str, ...]
-        if self.options.is_preference:
-            noun, names = "pairs", STATISTICS[1:]
-        else:  # a smoothed loss is no likelihood
-            noun, names = "examples", ("loss",) if self.options.label_smoothing else ("loss", "nll")
+        of_answers = ("loss",) if self.settings.label_smoothing else ("loss", "nll")  # a smoothed loss is no likelihood
+        noun, names = self.settings.noun, STATISTICS[1:] if self.pair_loss else of_answers
         line = {name: sums[:, STATISTICS.index(name)].sum() / self.units.total() for name in names}
         line |= {"loss": sums[:, 0].sum(), noun: self.examples.total()}
         for kind, row in zip(self.kinds, sums, strict=False):
@@ -60,7 +56,7 @@ class StepObjective:
 
 class MicroBatch:
     def __init__(self, groups: list[Group], objective: StepObjective, device: torch.device) -> None:
-        self.options = options = objective.options
+        self.objective, settings = objective, objective.settings
         completions: list[Completion] = []
         sides = []
         for group in groups:
@@ -70,23 +66,24 @@ class MicroBatch:
         self.sides = to_device(np.transpose(sides).copy(), device)  # [2, pairs]; [1, examples] in SFT
 
         terms = [term for group in groups for term in group.terms]
-        lengths = np.array([len(completions[chosen].answer) for chosen, *_ in sides])
-        nll_scale = 1 / lengths if options.nll != "sum" and not objective.per_token else np.ones(len(lengths))
+        lengths = np.array([len(completion.answer) for completion in completions])[np.transpose(sides)]
+        nll_scale = 1 / lengths[0] if settings.nll != "sum" and not objective.per_token else np.ones(len(terms))
         per_term = [nll_scale, [objective.weights[term.kind] for term in terms], [term.beta for term in terms]]
-        self.nll_scale, self.weights, self.beta = to_device(np.array(per_term), device, torch.float32)
+        table = to_device(np.array([*per_term, *lengths]), device, torch.float32)
+        (self.nll_scale, self.weights, self.beta), self.lengths = table[:3], table[3:]
         is_of_kind = np.arange(len(KINDS))[:, None] == [objective.kinds.index(term.kind) for term in terms]
         self.is_of_kind = to_device(is_of_kind, device, torch.float32)
 
     def loss(self, token_logprobs: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
         """This micro-batch's part of the step's loss, and its statistics."""
-        options, logprobs = self.options, token_logprobs.sum(1)
+        logprobs = token_logprobs.sum(1)
         chosen = logprobs.index_select(0, self.sides[0])
         nll = -chosen * self.nll_scale
         losses, margin = nll, torch.zeros_like(nll)
-        if options.is_preference:
-            preference = preference_loss(logprobs, self.sides[0], self.sides[1], beta=self.beta, backend=backend)
-            losses = preference if options.nll == "none" else preference + nll
-            margin = self.beta * (chosen - logprobs.index_select(0, self.sides[1]))
+        if pair_loss := self.objective.pair_loss:
+            nll_term = torch.zeros_like(nll) if self.objective.settings.nll == "none" else nll
+            pairs = PairLogprobs(logprobs, self.sides, self.lengths, self.beta, nll_term, backend)
+            losses, margin = pair_loss(pairs), self.beta * (chosen - pairs.rejected)
         weighted = losses * self.weights
         statistics = torch.stack([weighted, losses, nll, (margin > 0).float(), margin]).detach()
         return weighted.sum(), (self.is_of_kind[:, None] * statistics).sum(2)

@@ -1,13 +1,12 @@
 """The two ways to spread a model over ranks: a copy on each for LoRA, shards for full fine-tuning."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from cplcore.model.lora import lora_modules
-from cplcore.model.scoring import Scorer
+from cplcore.model.packing import PackedPass
 from cplcore.model.weights import Weights
-from cplcore.ranks import Ranks, backend_for
+from cplcore.runtime.ranks import Ranks
 
 
 class Replicated:
@@ -16,9 +15,9 @@ class Replicated:
     in_lockstep = False
     loss_scale = 1.0
 
-    def __init__(self, scorer: Scorer, ranks: Ranks, statistics: int) -> None:
-        self.ranks = ranks
-        self.parameters = [weight for lora in lora_modules(scorer.model) for weight in (lora.a, lora.b)]
+    def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics: int) -> None:
+        self.packed_pass, self.ranks = packed_pass, ranks
+        self.parameters = [weight for lora in lora_modules(packed_pass.model) for weight in (lora.a, lora.b)]
         sizes = [weight.numel() for weight in self.parameters]
         self._buffer = torch.zeros(sum(sizes) + statistics, device=ranks.device)
         *gradients, self._statistics = self._buffer.split([*sizes, statistics])
@@ -39,23 +38,21 @@ class Sharded:
 
     in_lockstep = True
 
-    def __init__(self, scorer: Scorer, ranks: Ranks, dtype: torch.dtype, weights: Weights | None) -> None:
-        """`scorer` has no memory yet. Each rank gives it just its own shards, and fills them from `weights`."""
+    def __init__(self, packed_pass: PackedPass, ranks: Ranks, dtype: torch.dtype, weights: Weights | None) -> None:
+        """`packed_pass` has no memory yet. Each rank gives it just its own shards, and fills them from `weights`."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        if not dist.is_initialized():  # one process takes the same path as many
-            dist.init_process_group(backend_for(ranks.device), store=dist.HashStore(), rank=0, world_size=1)
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        scorer.requires_grad_(True)
-        for module in [*scorer.model.layers, scorer]:
+        packed_pass.requires_grad_(True)
+        for module in [*packed_pass.model.layers, packed_pass]:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-        scorer.to_empty(device=ranks.device)
+        packed_pass.to_empty(device=ranks.device)
         if weights:
-            weights.load_into(scorer.model)
-        self.ranks = ranks
-        self.parameters = list(scorer.parameters())
+            weights.load_into(packed_pass.model)
+        self.packed_pass, self.ranks = packed_pass, ranks
+        self.parameters = list(packed_pass.parameters())
         self.loss_scale = float(ranks.size)  # FSDP averages over ranks, and our losses are meant to add up
 
     def zero_gradients(self) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cplcore.errors import log
-from cplcore.files import naming_write_errors, write_lines
+from cplcore.runtime.errors import log
+from cplcore.runtime.files import naming_write_errors, write_lines
 
 _WARM_UP_STEPS, _RECORDED_STEPS = 2, 3
 
@@ -21,11 +21,11 @@ def top_operators(recorded: profile, device: torch.device) -> str:
     return recorded.key_averages().table(sort_by=order, row_limit=25)
 
 
-def profiled(steps: range, wanted: bool, folder: Path, device: torch.device) -> Generator[int, None, None]:
-    """Yields `steps`, and if `wanted` records what the caller does during a few. To stop early, close this."""
-    first = max(0, min(_WARM_UP_STEPS, len(steps) - _RECORDED_STEPS)) if wanted else len(steps)
+def profiled(steps: range, folder: Path | None, device: torch.device) -> Generator[int, None, None]:
+    """Yields `steps`, and with a `folder` records what the caller does during a few. To stop early, close this."""
+    first = max(0, min(_WARM_UP_STEPS, len(steps) - _RECORDED_STEPS)) if folder else len(steps)
     yield from steps[:first]
-    if chosen := steps[first : first + _RECORDED_STEPS]:
+    if folder and (chosen := steps[first : first + _RECORDED_STEPS]):
         recorded, step = profiler_for(device), chosen[0]
         try:
             with recorded:

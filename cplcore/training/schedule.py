@@ -10,7 +10,7 @@ from itertools import count
 
 import numpy as np
 
-from cplcore.data.records import KINDS
+from cplcore.preference.records import KINDS
 from cplcore.training.groups import Group, count_terms, halves
 
 

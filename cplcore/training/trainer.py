@@ -2,22 +2,27 @@
 
 import math
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
-from cplcore.devices import peak_memory_bytes, peak_tflops, to_device
-from cplcore.errors import UserError
-from cplcore.model.lora import adapter_cast_once
-from cplcore.model.scoring import Scorer
-from cplcore.model.weights import whole
-from cplcore.options.train import TrainOptions
+from cplcore.model.lora import adapter_cast_once, initialise_lora, inject_lora
+from cplcore.model.model import Model
+from cplcore.model.packing import PackedPass
+from cplcore.model.weights import empty_decoder, whole
+from cplcore.runtime.devices import peak_memory_bytes, peak_tflops, to_device
+from cplcore.runtime.errors import UserError
 from cplcore.training.flops import useful_flops
 from cplcore.training.groups import Group
+from cplcore.training.losses import LOSSES
+from cplcore.training.losses.base import PairLoss
 from cplcore.training.memory import default_budget, footprint
 from cplcore.training.objective import TOTALS_SHAPE, MicroBatch, StepObjective
 from cplcore.training.parallel import Replicated, Sharded
+from cplcore.training.plan import lora_spec
 from cplcore.training.schedule import balance, micro_batches
+from cplcore.training.settings import TrainSettings
 
 _TOTALS = math.prod(TOTALS_SHAPE)
 
@@ -36,20 +41,29 @@ class Step:
 
 
 class Trainer:
-    def __init__(self, scorer: Scorer, spread: Replicated | Sharded, dtype: torch.dtype, options: TrainOptions) -> None:
-        self.scorer, self.spread, self.options = scorer, spread, options
+    def __init__(
+        self,
+        spread: Replicated | Sharded,
+        dtype: torch.dtype,
+        settings: TrainSettings,
+        own_loss: PairLoss | None = None,
+    ) -> None:
+        self.packed_pass, self.spread, self.settings = spread.packed_pass, spread, settings
+        self.pair_loss = None
+        if settings.on_pairs:
+            self.pair_loss = own_loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss]}")
         self.ranks, self.device = spread.ranks, spread.ranks.device
-        self.peak_tflops = options.peak_tflops or peak_tflops(self.device, dtype)
+        self.peak_tflops = settings.peak_tflops or peak_tflops(self.device, dtype)
         self.optimizer = torch.optim.AdamW(
-            spread.parameters, options.lr, (0.9, 0.999), weight_decay=options.weight_decay, fused=True
+            spread.parameters, settings.lr, (0.9, 0.999), weight_decay=settings.weight_decay, fused=True
         )
         self.ranks.sum_(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
-        fits = default_budget(footprint(scorer.model, dtype, self.device, self.ranks.size), self.device)
-        self.budget = options.micro_batch_tokens or min(self.ranks.gather(fits))
+        fits = default_budget(footprint(self.packed_pass.model, dtype, self.device, self.ranks.size), self.device)
+        self.budget = settings.micro_batch_tokens or min(self.ranks.gather(fits))
 
     def prepare(self, groups: list[Group]) -> Step:
         """The host's work for a step. The loop does it while the device is busy with the step before."""
-        objective = StepObjective(groups, self.options)
+        objective = StepObjective(groups, self.settings, self.pair_loss)
         plans = [micro_batches(share, self.budget) for share in balance(groups, self.ranks.size)]
         own = plans[self.ranks.rank]
         missing = max(map(len, plans)) - len(own) if self.spread.in_lockstep else 0
@@ -58,10 +72,10 @@ class Trainer:
         return Step(groups, objective, batches[: len(own)], batches[len(own) :])
 
     def _run(self, step: Step) -> Tensor:
-        totals, model = torch.zeros(TOTALS_SHAPE, device=self.device), self.scorer.model
+        totals, model = torch.zeros(TOTALS_SHAPE, device=self.device), self.packed_pass.model
         with adapter_cast_once(model):
             for batch in step.batches + step.fillers:
-                loss, statistics = batch.loss(self.scorer(batch.packed), model.kernels.pairs)
+                loss, statistics = batch.loss(self.packed_pass(batch.packed), model.kernels.pairs)
                 counts = batch not in step.fillers
                 if counts:
                     totals += statistics
@@ -71,14 +85,14 @@ class Trainer:
 
     def _host_figures(self, step: Step, stop_requested: bool) -> Tensor:
         tokens = sum(len(batch.packed.tree.tokens) for batch in step.batches)
-        flops = sum(useful_flops(self.scorer.model, batch.packed) for batch in step.batches)
+        flops = sum(useful_flops(self.packed_pass.model, batch.packed) for batch in step.batches)
         memory = [0] * self.ranks.size
         memory[self.ranks.rank] = peak_memory_bytes(self.device)
         return to_device([tokens, flops / 1e12, stop_requested, *memory], self.device, torch.float32)
 
     def _clip(self) -> Tensor:
         """Returns the norm before clipping."""
-        return whole(torch.nn.utils.clip_grad_norm_(self.spread.parameters, self.options.max_grad_norm))
+        return whole(torch.nn.utils.clip_grad_norm_(self.spread.parameters, self.settings.max_grad_norm))
 
     def launch(self, step: Step, stop_requested: bool = False) -> Tensor:
         """Queue the step's forward and backward passes and the sum over ranks. `finish` takes the result."""
@@ -126,3 +140,24 @@ class Trainer:
         totals = self._run(step)
         self.ranks.sum_(totals)
         return step.objective.summary(totals.tolist())
+
+
+def build_trainer(model: Model, settings: TrainSettings, own_loss: PairLoss | None = None) -> Trainer:
+    """With LoRA, on the model's loaded decoder. Full fine-tuning needs shards in its place."""
+    residence, ranks = model.residence, model.ranks
+    if settings.lora_rank:
+        decoder = residence.for_training()
+    else:
+        residence.unload()
+        decoder = empty_decoder(residence.weights.config)
+        decoder.kernels, decoder.compiled = residence.kernels, bool(model.settings.compile)
+    decoder.activation_checkpointing = settings.activation_checkpointing
+    packed_pass = PackedPass(decoder, settings.label_smoothing)
+    if not settings.lora_rank:
+        return Trainer(
+            Sharded(packed_pass, ranks, residence.dtype, residence.weights), residence.dtype, settings, own_loss
+        )
+    if not model.adapter:
+        inject_lora(decoder, lora_spec(model, settings))
+        initialise_lora(decoder, settings.seed)
+    return Trainer(Replicated(packed_pass, ranks, shared_figures(ranks.size)), residence.dtype, settings, own_loss)

@@ -6,15 +6,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cplcore.data.corpus import Segment, place_in_documents
+from cplcore.corpus.corpus import place_in_documents
+from cplcore.corpus.formats.segment import Segment
 from cplcore.decoding.cache import bytes_per_position
 from cplcore.decoding.engine import Request
 from cplcore.decoding.generator import Generator
 from cplcore.decoding.sampler import Sampler, Sampling, draw
-from cplcore.errors import UserError
-from cplcore.journal import Journal
-from cplcore.options.model import GenerationOptions
-from cplcore.ranks import Ranks
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.model.model import Model
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.ranks import Ranks
 from tests.commands import read_jsonl
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO, SMOLLM, write_tiny_model
@@ -22,11 +24,13 @@ from tests.tiny_models import DEMO, SMOLLM, write_tiny_model
 CPU = torch.device("cpu")
 ROWS = read_jsonl(DEMO["test"])
 SENTENCES = place_in_documents(Segment(row["doc"], row["src"], row["ref"]) for row in ROWS)
-IN_MEMORY = Journal(None, Ranks(CPU))
+IN_MEMORY = Journal(None, Ranks("cpu"))
 
 
 def make_generator(model, sampling=None, on=CPU, **options):
-    return Generator(GenerationOptions(model=str(model), src_lang="en", tgt_lang="fr", **options), on, sampling)
+    decoding = {name: options.pop(name) for name in DecodeSettings.model_fields if name in options}
+    loaded = Model(model, src_lang="en", tgt_lang="fr", device=on.type, **options)
+    return Generator(loaded, DecodeSettings(**decoding), sampling)
 
 
 def generate(engine, requests):
@@ -39,7 +43,7 @@ def assert_greedy_matches(generator, oracle, sentences, limit):
         generator.prompter.prompt(sentence, condition) for sentence in sentences for condition in ("sent", "ctx")
     ]
     requests = [Request(tokens, limit, [None]) for tokens in generator.tokenizer.encode_prompts(prompts)]
-    ours = [output for (output,) in generate(generator.engine, requests)]
+    ours = [output for (output,) in generate(generator.engine(), requests)]
     assert [output.tokens for output in ours] == [oracle.greedy(prompt, limit) for prompt in prompts]
     assert [output.cut_off for output in ours] == [len(output.tokens) == limit for output in ours]
 
@@ -70,13 +74,13 @@ def test_a_gpu_draws_the_cpus_samples(tiny):
     cpu, cuda = (
         make_generator(tiny(), on=torch.device(name), dtype="float32", compile=False) for name in ("cpu", "cuda")
     )
-    same = [a == b for a, b in zip(generate(cpu.engine, requests), generate(cuda.engine, requests), strict=True)]
+    same = [a == b for a, b in zip(generate(cpu.engine(), requests), generate(cuda.engine(), requests), strict=True)]
     assert sum(same) >= len(requests) - 1  # rounding may move one draw
 
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    engine = make_generator(tiny(), Sampling(0.9)).engine
+    engine = make_generator(tiny(), Sampling(0.9)).engine()
     engine.stop_ids = range(0, 500, 7)  # so that outputs end at many lengths
     return engine
 
@@ -132,7 +136,7 @@ def test_sampled_frequencies_match_the_models_distribution(tiny, sampling):
         counts, expected = np.bincount(bins, counts), np.bincount(bins, expected)
         assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
-    engine = make_generator(tiny(), sampling).engine
+    engine = make_generator(tiny(), sampling).engine()
     engine.stop_ids = ()
     batch = [Request(prompt, 2, range(start, start + 50)) for start in range(0, 20_000, 50)]
     samples = [output.tokens for own in generate(engine, batch) for output in own]
@@ -149,7 +153,7 @@ def test_the_extremes_of_the_random_numbers_draw_only_possible_tokens():
 
 def test_an_id_without_a_token_is_never_produced(tmp_path):
     generator = make_generator(write_tiny_model(tmp_path, "qwen3", spare_rows=2000), Sampling(5.0))
-    (outputs,) = generate(generator.engine, [Request(np.arange(5, dtype=np.int32), 50, [None, 1, 2])])
+    (outputs,) = generate(generator.engine(), [Request(np.arange(5, dtype=np.int32), 50, [None, 1, 2])])
     assert {token for output in outputs for token in output.tokens} <= set(generator.tokenizer.known_ids)
     with_a_gap = Sampler(torch.tensor([[0.0], [9.0], [1.0]]), np.array([0, 2]), Sampling())
     assert with_a_gap(torch.ones(2, 1), [None, np.array([0.5, 0.5])]) == [2, 2]
@@ -163,20 +167,20 @@ def test_logits_that_are_not_finite_are_an_error():
 def test_the_end_of_turn_token_stops_decoding_though_it_is_not_eos(tiny):
     generator = make_generator(tiny("llama"))
     request = Request(np.arange(9, dtype=np.int32), 10, [None])
-    tokens = generate(generator.engine, [request])[0][0].tokens
-    head = generator.engine.model.head
+    tokens = generate(generator.engine(), [request])[0][0].tokens
+    head = generator.engine().model.head
     head[generator.tokenizer.end_of_turn] = 1.01 * head[tokens[3]]
-    assert generate(generator.engine, [request]) == [[(tokens[: tokens.index(tokens[3])], False)]]
+    assert generate(generator.engine(), [request]) == [[(tokens[: tokens.index(tokens[3])], False)]]
 
 
 @pytest.mark.parametrize(("dtype", "merged"), [("float32", True), ("bfloat16", False)])
 def test_the_adapter_is_merged_only_in_float32(tiny, tmp_path, dtype, merged):
     generator = make_generator(tiny(), adapter=str(write_peft_adapter(tiny(), tmp_path)), dtype=dtype)
-    assert (generator.engine.model.layers[0].qkv.lora is None) == merged
+    assert (generator.engine().model.layers[0].qkv.lora is None) == merged
 
 
 def test_the_cap_follows_the_source_and_is_counted(tiny, caplog, monkeypatch):
-    from cplcore.errors import log
+    from cplcore.runtime.errors import log
 
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     generator = make_generator(tiny(), length_ratio=0.5)

@@ -2,17 +2,16 @@
 
 import pytest
 import sacrebleu
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.commands.scorecard import open_scorecard, statistics_of
-from cplcore.data.corpus import Segment, place_in_documents
-from cplcore.journal import Journal
-from cplcore.metrics.significance import difference
-from cplcore.metrics.surface import SurfaceMetric
-from cplcore.options.evaluate import EvalOptions
-from cplcore.ranks import Ranks
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.evaluation.hypotheses import read_aligned, read_test_set
+from cplcore.evaluation.scorecard import Scorecard
+from cplcore.evaluation.settings import ScoreSettings
+from cplcore.evaluation.significance import difference
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.ranks import Ranks
 from tests.evaluation.common import scores_in, write_text
 
 OUTPUT = ["the old gate by the river was opened again on Monday morning", "the keeper said that"]
@@ -26,8 +25,11 @@ def options_for(folder, output, *references):
 
 
 def estimates(folder, *texts):
-    card = open_scorecard(EvalOptions(**options_for(folder, *texts), resamples=100))
-    card.score_all(None)
+    options = options_for(folder, *texts)
+    corpus = read_test_set(CorpusFiles(ref=options["ref"][0]), options["ref"][1:], options["hyp"])
+    card = Scorecard(corpus, ["bleu", "chrf"], ScoreSettings(tgt_lang="en", resamples=100), Ranks())
+    card.add("hyp", read_aligned(options["hyp"][0], corpus))
+    card.score_all(Journal(folder / "journal", Ranks()))
     return card.evaluation.outputs["hyp"].scores
 
 
@@ -69,9 +71,4 @@ def test_other_metrics_get_the_first_reference_that_is_there(cpl, tmp_path):
 def test_scores_against_other_further_references_are_neither_paired_nor_reused(tmp_path):
     one, other = (estimates(tmp_path, OUTPUT, FULL, second)["bleu"] for second in (FULL, OUTPUT))
     assert one.signature == other.signature and difference(one, other) is None
-    sentences = place_in_documents(Segment(None, "", text) for text in FULL)
-    journal = Journal(tmp_path / "journal", Ranks(torch.device("cpu")))
-    for second, expected in ((FULL, one), (OUTPUT, other)):
-        metric = SurfaceMetric("bleu", "en", None, [dict(zip(sentences, second, strict=True))])
-        (rows,) = statistics_of("bleu", metric, sentences, [OUTPUT], journal)
-        assert metric.aggregate(rows.sum(0)) == pytest.approx(expected.score)
+    assert one.score < other.score == pytest.approx(100)

@@ -7,11 +7,13 @@ import zlib
 import numpy as np
 import pytest
 
-from cplcore.commands.context_use import contrastive_accuracy
-from cplcore.data.chat import ChatTokenizer
-from cplcore.data.contrastive import read_contrastive
-from cplcore.errors import UserError
-from cplcore.options.evaluate import EvalOptions
+from cplcore.evaluation.context_use import contrastive_accuracy
+from cplcore.evaluation.contrastive import read_contrastive
+from cplcore.evaluation.settings import EvaluateSettings
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.wording import Prompter
+from cplcore.runtime.errors import UserError
 from tests.commands import shared, write_jsonl
 from tests.evaluation.common import LANGUAGES, ctx_prompt, demo_rows, prompts_of, scores_in, sent_prompt, write_text
 from tests.oracle import Oracle
@@ -23,8 +25,8 @@ def write_set(path, content):
 
 
 def accuracies(tiny, items, logprobs):
-    options = EvalOptions(model="unused", contrastive=["unused"], out="unused", resamples=100, **LANGUAGES)
-    found = contrastive_accuracy("set", items, options, ChatTokenizer(tiny()), logprobs)
+    prompter = Prompter(PromptSettings(**LANGUAGES), ChatTokenizer(tiny()))
+    found = contrastive_accuracy("set", items, EvaluateSettings(resamples=100), prompter, logprobs)
     return {own.part: (own.items, {key: e.score for key, e in own.by_context.items()}) for own in found}
 
 
@@ -52,7 +54,7 @@ def test_a_tie_is_wrong_and_voitas_set_is_read_by_distance(tiny):
 
 
 def test_accuracy_equals_that_of_transformers(cpl, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("cplcore.decoding.likelihood.BATCH_TOKENS", 600)
+    monkeypatch.setattr("cplcore.model.likelihood.BATCH_TOKENS", 600)
     rows, oracle, items, right = demo_rows(), Oracle(tiny()), [], {"sent": [], "ctx": [], "ctx+target": []}
     for number, (before, row) in enumerate(itertools.pairwise(rows)):
         words = row["ref"].split()
@@ -160,7 +162,9 @@ def contrastive_set(kind, folder, rivals):
 @pytest.mark.parametrize("kind", ["voita", "contrapro", "anaphora", "lexical-choice"])
 def test_a_repeat_of_the_right_answer_is_no_rival(tiny, tmp_path, monkeypatch, kind):
     warnings = []
-    monkeypatch.setattr("cplcore.errors.log.warning", lambda message, *values: warnings.append(message % values))
+    monkeypatch.setattr(
+        "cplcore.runtime.errors.log.warning", lambda message, *values: warnings.append(message % values)
+    )
     rivals = [["Il va bien ."], ["Ça va .", "Il va bien ."], [" C\u0327a  va . "]]
     items = contrastive_set(kind, tmp_path, rivals)
     found = accuracies(tiny, items, lambda completions, _: np.array([-len(answer) for _, answer in completions]))

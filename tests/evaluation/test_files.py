@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from cplcore.metrics.base import RatioMetric
+from cplcore.evaluation.metrics.base import RatioMetric
 from tests.commands import finish, shared, start, write_jsonl
 from tests.evaluation.common import demo_rows, scores_in, write_text
 
@@ -157,7 +157,7 @@ def test_a_metric_gets_whole_documents_and_may_be_undefined(cpl, tmp_path, monke
         def release(self):
             Errors.released += 1
 
-    monkeypatch.setattr("cplcore.commands.evaluate_models.load_metric", lambda *_: Errors())
+    monkeypatch.setattr("cplcore.evaluation.scorecard.load_metric", lambda *_: Errors())
     data = write_jsonl(tmp_path / "c.jsonl", [{"doc": str(n // 100), "src": "s", "ref": "r"} for n in range(700)])
     hyp = [write_text(tmp_path / text, [text] * 700) for text in ("xx", "x", "skip")]
     printed = cpl("eval", hyp=hyp, data=data, metrics="errors", out=tmp_path / "out").out

@@ -3,13 +3,14 @@
 import pytest
 import sacrebleu
 
-from cplcore.data.corpus import Segment, place_in_documents
-from cplcore.data.hypotheses import read_aligned
-from cplcore.options.corpus import CorpusOptions
+from cplcore.corpus.corpus import Corpus, place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.evaluation.hypotheses import read_aligned
 from tests.commands import ROOT, read_jsonl, write_jsonl
 from tests.evaluation.common import scores_in, write_text
 
-CASES = ROOT / "tests/data/reader_cases"
+CASES = ROOT / "tests/corpus/reader_cases"
 TEST, SYSTEM = CASES / "hyp-test.jsonl", CASES / "hyp-system.jsonl"
 
 
@@ -33,7 +34,7 @@ def test_outputs_in_jsonl_are_aligned_by_document_or_else_in_order(score, tmp_pa
 def test_the_options_choose_among_an_output_files_directions(tmp_path):
     path = write_jsonl(tmp_path / "o.jsonl", [{"doc": "d", "tgt_lang": code, "mt": code} for code in ("cs", "de")])
     sentences = place_in_documents([Segment("d", "a", "A")])
-    assert read_aligned(path, sentences, TEST, CorpusOptions(tgt_lang="de")) == ["de"]
+    assert read_aligned(path, Corpus(sentences, CorpusFiles(data=TEST, tgt_lang="de"))) == ["de"]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from cplcore.commands.report import Background, write_report
-from cplcore.report.charts import HEIGHT, histogram, line_chart
+from cplcore.cli.recipes.background import pair_tables, training_charts
+from cplcore.evaluation.report.charts import HEIGHT, histogram, line_chart
+from cplcore.evaluation.report.report import Background, Report
+from cplcore.evaluation.results import Evaluation
 from tests.commands import write_jsonl
 from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
 from tests.tiny_models import DEMO
@@ -47,9 +49,10 @@ def test_a_report_over_several_stages(cpl, tiny, tmp_path):
 
     folders = {name: tmp_path / name for name in ("base", "new", "same", "elsewhere")}
     published = {"new": {"sent": {"comet": 87.99}, "prob": {"comet": 88.19}}}
-    printed = write_report(
-        tmp_path / "all", folders, ["base"], Background({"T": tmp_path}, {"S": tmp_path}, "A note.", published)
-    )
+    background = Background(pair_tables({"S": tmp_path}), training_charts({"T": tmp_path}), "A note.", published)
+    report = Report({name: Evaluation.read(folder) for name, folder in folders.items()}, ["base"], False, background)
+    report.write(tmp_path / "all")
+    printed = str(report)
 
     systems = scores_in(tmp_path / "all")["systems"]
     assert {name: list(own["chrf"]["against"]) for name, own in systems.items()} == {

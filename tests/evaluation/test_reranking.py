@@ -3,9 +3,10 @@ import weakref
 import pytest
 import sacrebleu
 
-from cplcore.data.corpus import Segment, place_in_documents
-from cplcore.metrics.comparison import rerank
-from cplcore.metrics.custom import FunctionMetric
+from cplcore.corpus.corpus import place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.evaluation.comparison import rerank
+from cplcore.evaluation.metrics.custom import FunctionMetric
 from cplcore.model.source import ModelSource
 from tests.commands import write_jsonl
 from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in
@@ -99,8 +100,8 @@ def test_the_model_is_freed_before_a_metric_scores(cpl, settings, tmp_path, monk
 @pytest.mark.slow
 def test_comet_leads_and_cometkiwi_reranks_as_in_their_library(cpl, settings, tmp_path):
     pytest.importorskip("comet")
-    from tests.metrics.test_comet import predict
-    from tests.metrics.tiny_comet import write_tiny_comet
+    from tests.evaluation.metrics.test_comet import predict
+    from tests.evaluation.metrics.tiny_comet import write_tiny_comet
 
     comet, kiwi = write_tiny_comet(tmp_path / "comet"), write_tiny_comet(tmp_path / "kiwi", "kiwi")
     options = settings | {"qe_metric": None, "metric_models": f"comet={comet},cometkiwi={kiwi}", "out": tmp_path}

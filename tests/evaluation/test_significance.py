@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.significance import rejections
-from cplcore.metrics.comparison import five_bins
-from cplcore.metrics.significance import Bootstrap, difference, margin, p_value, ratio
+from cplcore.evaluation.comparison import five_bins
+from cplcore.evaluation.significance import Bootstrap, difference, margin, p_value, ratio
 
 
 def mean(bootstrap, values):

@@ -20,11 +20,11 @@ import torch
 from cplcore.cli import main
 from tests.commands import ROOT, read_jsonl
 from tests.evaluation.common import write_text
+from tests.evaluation.metrics.test_alti import write_tiny_nllb
+from tests.evaluation.metrics.test_coherence import write_simcse
+from tests.evaluation.metrics.test_judge import server  # noqa: F401
+from tests.evaluation.metrics.tiny_comet import write_tiny_comet
 from tests.manual.pages import PAGES, blocks, commands
-from tests.metrics.test_alti import write_tiny_nllb
-from tests.metrics.test_coherence import write_simcse
-from tests.metrics.test_judge import server  # noqa: F401
-from tests.metrics.tiny_comet import write_tiny_comet
 from tests.tiny_models import DEMO, SMOLLM
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ SHRUNK = {
     "eval": "--max-new-tokens 6",
     "translate": "--max-new-tokens 6",
     "corpus": "--sft-sentences 8 --preference-docs 2 --test-docs 2",
-    "run": "--dry-run",  # tests/recipes runs the stages
+    "run": "--dry-run",  # tests/cli/recipes runs the stages
 }
 # Slurm's part, for examples/slurm.sh: a job of one node.
 SLURM = {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}

@@ -5,12 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cplcore.errors import UserError
 from cplcore.model.lora import merge_lora
-from cplcore.model.source import ModelSource
-from cplcore.options.model import ModelOptions
+from cplcore.model.model import Model
+from cplcore.runtime.errors import UserError
 from tests.commands import write_jsonl
-from tests.model.test_decoder import CPU, assert_logprobs_match
+from tests.library import decoder_of
+from tests.model.test_decoder import assert_logprobs_match
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.tiny_models import write_tiny_model
 
@@ -55,15 +55,14 @@ def test_peft_uses_every_key_of_a_new_adapter(tiny, cpl, tmp_path):
 
 def test_merging_equals_pefts_and_needs_float32(tiny, tmp_path):
     adapter = write_peft_adapter(tiny(), tmp_path, size=1e-4)
-    source = ModelSource(ModelOptions(model=str(tiny()), adapter=str(adapter)))
-    model = source.load(CPU, torch.float32)
+    model = decoder_of(tiny(), adapter)
     base = model.layers[1].gate_up.weight.clone()
     merge_lora(model)
     theirs = Oracle(tiny(), adapter).model.merge_and_unload().model.layers[1].mlp
     expected = torch.cat([theirs.gate_proj.weight, theirs.up_proj.weight])
     assert (model.layers[1].gate_up.weight - expected).norm() < 1e-3 * (expected - base).norm()
     with pytest.raises(ValueError, match="float32"):
-        merge_lora(source.load(CPU, torch.bfloat16))
+        merge_lora(decoder_of(tiny(), adapter, "bfloat16"))
 
 
 @pytest.mark.parametrize(
@@ -97,4 +96,4 @@ def test_a_peft_option_that_we_lack_is_refused_by_name(tiny, tmp_path, option):
     config = write_peft_adapter(tiny(), tmp_path) / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | option))
     with pytest.raises(UserError, match=f"option {next(iter(option))} "):
-        ModelSource(ModelOptions(model=str(tiny()), adapter=str(tmp_path)))
+        Model(tiny(), tmp_path)

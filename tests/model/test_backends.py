@@ -12,7 +12,7 @@ from cplcore import Translator
 from cplcore.model import backends
 from cplcore.model.backends import Use, choose_kernels
 from cplcore.model.decoder import Kernels
-from cplcore.ranks import Ranks
+from cplcore.runtime.ranks import Ranks
 from tests.commands import finish, read_jsonl, start, write_jsonl
 from tests.kernels.reference import forget_checks
 from tests.oracle import example_pairs
@@ -31,7 +31,7 @@ _triton_attention.differentiate = lambda *arguments: (sound(*arguments), argumen
 @pytest.mark.parametrize(("shape", "dtype"), [("tiny", torch.float32), ("Qwen3-8B", torch.bfloat16)])
 def test_every_kernel_is_built_timed_and_passes_its_check(shape, dtype):
     use = Use(models.shape_config(models.SHAPES[shape]), dtype)
-    assert choose_kernels("auto", use, Ranks(torch.device("cuda", 0))) == (Kernels.all_on("triton"), {})
+    assert choose_kernels("auto", use, Ranks("cuda")) == (Kernels.all_on("triton"), {})
 
 
 @pytest.fixture
@@ -61,12 +61,12 @@ def record(folder):
 def test_no_kernel_is_left_to_check_once_training_starts(cpl, job, as_on_a_gpu, monkeypatch, settings):
     checked = []
 
-    def choose(*arguments):
-        choice = choose_kernels(*arguments)
+    def choose(*arguments, **keywords):
+        choice = choose_kernels(*arguments, **keywords)
         checked.append(_backends._checked.cache_info().misses)
         return choice
 
-    monkeypatch.setattr("cplcore.commands.train.choose_kernels", choose)
+    monkeypatch.setattr("cplcore.model.residence.choose_kernels", choose)
     cpl("train", **job | settings | {"max_steps": 1})
     assert checked == [_backends._checked.cache_info().misses]
     assert record(job["out"])["kernels"] == Kernels.all_on("triton")._asdict() and not record(job["out"])["fallbacks"]

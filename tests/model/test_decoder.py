@@ -7,11 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.errors import UserError
-from cplcore.model.packing import Completion
-from cplcore.model.scoring import PackedBatch, Scorer
-from cplcore.model.source import ModelSource
-from cplcore.options.model import ModelOptions
+from cplcore.model.model import Model
+from cplcore.model.packing import Completion, PackedBatch, PackedPass
+from cplcore.runtime.errors import UserError
+from tests.library import decoder_of
 from tests.oracle import Oracle, example_pairs
 from tests.tiny_models import FAMILIES, SMOLLM, write_tiny_model
 
@@ -19,14 +18,14 @@ CPU = torch.device("cpu")
 
 
 def assert_logprobs_match(folder, adapter=None, sentences=3):
-    source, oracle = ModelSource(ModelOptions(model=str(folder), adapter=adapter)), Oracle(folder, adapter)
+    model, oracle = Model(folder, adapter, device="cpu"), Oracle(folder, adapter)
     texts = [(p[f"{side}_prompt"], p[side]) for p in example_pairs(sentences) for side in ("chosen", "rejected")]
     prompts, answers = zip(*texts, strict=True)
     completions = list(
-        map(Completion, source.tokenizer.encode_prompts(prompts), source.tokenizer.encode_answers(answers))
+        map(Completion, model.tokenizer.encode_prompts(prompts), model.tokenizer.encode_answers(answers))
     )
     with torch.no_grad():
-        ours = Scorer(source.load(CPU, torch.float32))(PackedBatch(completions, CPU))
+        ours = PackedPass(model.residence.for_training())(PackedBatch(completions, CPU))
         for row, text in zip(ours, texts, strict=True):
             expected = oracle.logprobs(*text)
             torch.testing.assert_close(row[: len(expected)].double(), expected, atol=1e-4, rtol=0)
@@ -65,7 +64,7 @@ completion_lists = st.lists(st.builds(Completion, token_runs, token_runs), min_s
 
 @pytest.fixture(scope="module")
 def model_and_oracle(tiny):
-    return ModelSource(ModelOptions(model=str(tiny()))).load(CPU, torch.float32), Oracle(tiny())
+    return decoder_of(tiny()), Oracle(tiny())
 
 
 @given(completions=completion_lists, tile_rows=st.sampled_from([3, 96]))
@@ -73,7 +72,7 @@ def test_any_pack_scores_as_its_sequences_do_alone(model_and_oracle, completions
     model, oracle = model_and_oracle
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr("cpl_kernels._torch_attention._CPU_TILE_ROWS", tile_rows)
-        ours = Scorer(model)(PackedBatch(completions, CPU)).sum(1)
+        ours = PackedPass(model)(PackedBatch(completions, CPU)).sum(1)
         expected = [oracle.logprobs_of_ids(prompt.tolist(), answer.tolist()).sum() for prompt, answer in completions]
     torch.testing.assert_close(ours.double(), torch.stack(expected), atol=1e-4, rtol=0)
 
@@ -84,7 +83,7 @@ def test_only_scored_rows_reach_the_last_mlp_and_the_head(model_and_oracle):
     batch = PackedBatch([Completion(prompt, prompt[:3]), Completion(prompt, prompt[[0, 7]])], CPU)
     seen = []
     with model.layers[-1].down.register_forward_hook(lambda _, inputs, output: seen.append(len(output))):
-        Scorer(model)(batch)
+        PackedPass(model)(batch)
     assert (len(batch.tree.tokens), len(batch.targets), seen) == (22, 4, [4])
 
 
@@ -105,11 +104,11 @@ def test_a_config_that_we_cannot_honour_is_refused(tiny, tmp_path, changes, mess
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     with pytest.raises(UserError, match=message):
-        ModelSource(ModelOptions(model=str(folder))).fingerprints()
+        decoder_of(folder)
 
 
 def test_truncated_weights_are_named(tiny, tmp_path):
     weights = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
     with pytest.raises(UserError, match=r"model\.safetensors: not a whole"):
-        ModelSource(ModelOptions(model=str(weights.parent))).fingerprints()
+        decoder_of(weights.parent)

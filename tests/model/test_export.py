@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cplcore.data.chat import ChatTokenizer
 from cplcore.model import saving
+from cplcore.prompts.chat import ChatTokenizer
 from tests.commands import shared
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO, write_tiny_model

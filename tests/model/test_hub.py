@@ -8,13 +8,13 @@ import sys
 import pytest
 
 from tests.commands import ROOT
-from tests.data.local_server import serving
+from tests.local_server import serving
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 # The client reads its settings when it is imported, so it runs in a process of its own.
 CLIENT = """
 import json, sys
-from cplcore.errors import UserError
+from cplcore.runtime.errors import UserError
 from cplcore.model.hub import SMALL_FILES, local_folder
 for name, revision in json.loads(sys.argv[1]):
     try:

@@ -7,16 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cplcore.errors import UserError
-from cplcore.model.adapter import write_adapter
+from cplcore.model.adapter import copy_adapter
 from cplcore.model.config import ModelConfig
 from cplcore.model.lora import LoraSpec, initialise_lora, inject_lora, lora_modules
+from cplcore.model.notes import Notes
 from cplcore.model.saving import write_model
-from cplcore.model.source import ModelSource
 from cplcore.model.weights import Weights
-from cplcore.options.model import ModelOptions
-from cplcore.ranks import Ranks
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.ranks import Ranks
 from tests.commands import finish, start
+from tests.library import decoder_of
 from tests.model.lfs import LFS_POINTER
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO
@@ -101,17 +102,17 @@ def test_the_identity_follows_every_tensor_and_not_the_files(tiny, tmp_path):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_weights_that_are_not_finite_are_never_saved(tiny, tmp_path, value):
-    model, spec = ModelSource(ModelOptions(model=str(tiny()))).load(CPU, torch.float32), LoraSpec(2, 4)
+    model, spec = decoder_of(tiny()), LoraSpec(2, 4)
     model.norm.weight.data[-1] = value
     with pytest.raises(UserError, match=r"model\.norm\.weight is not all finite"):
-        write_model(tmp_path, model, tiny(), {0}, torch.float32, Ranks(CPU))
+        write_model(tmp_path, model, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"))
     inject_lora(model, spec)
     initialise_lora(model, 0)
     with pytest.raises(UserError, match="--lora-alpha"):
-        write_adapter(tmp_path, model, LoraSpec(2, 1e308), "base", None)
+        copy_adapter(model, LoraSpec(2, 1e308), "base", None, Notes({}))
     list(lora_modules(model))[-1].a.data[0, 0] = value
     with pytest.raises(UserError, match=r"lora_A\.weight is not all finite"):
-        write_adapter(tmp_path, model, spec, "base", None)
+        copy_adapter(model, spec, "base", None, Notes({}))
     assert not list(tmp_path.iterdir())
 
 

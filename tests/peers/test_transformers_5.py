@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cplcore.data.chat import ChatTokenizer
+from cplcore.prompts.chat import ChatTokenizer
 from tests.commands import finish, start
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO

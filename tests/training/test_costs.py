@@ -9,7 +9,7 @@ from benchmarks.training.ours import LORA, make_trainer
 from benchmarks.training.workload import built_in
 from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora
-from cplcore.ranks import Ranks
+from cplcore.runtime.ranks import Ranks
 from tests.commands import finish, start
 from tests.training.runs import assert_equal_to_rounding, figures
 from tests.training.test_objective import PAIRS, assert_step_matches
@@ -33,7 +33,7 @@ def tiny_trainer(device, dtype=torch.float32):
     inject_lora(model, LORA)
     initialise_lora(model, 0)
     model.kernels = planned_kernels("auto", torch.device(device), compiled=False)
-    return make_trainer(model, Ranks(torch.device(device)), 1000)
+    return make_trainer(model, Ranks(device), 1000)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -47,8 +47,8 @@ def test_compiled_layers_are_right_and_never_compile_again(tiny, tmp_path, devic
 def test_the_host_reads_no_tensor_while_it_launches_a_step(monkeypatch):
     trainer, groups = tiny_trainer("cpu"), built_in(4, 1024)
     # On a CPU, and only there, the kernels read their indices to check them.
-    monkeypatch.setattr("cplcore.model.scoring.linear_logprobs", lambda hidden, *_, **__: hidden.sum(1))
-    monkeypatch.setattr("cplcore.training.objective.preference_loss", lambda values, chosen, *_, **__: values[chosen])
+    monkeypatch.setattr("cplcore.model.packing.linear_logprobs", lambda hidden, *_, **__: hidden.sum(1))
+    monkeypatch.setattr("cplcore.training.losses.cpo.preference_loss", lambda values, chosen, *_, **__: values[chosen])
     with Operators() as operators:
         trainer.launch(trainer.prepare(groups))
     assert "tree_attention" in operators.seen

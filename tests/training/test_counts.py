@@ -17,14 +17,12 @@ from benchmarks.training.workload import built_in, typical_slice
 from cpl_kernels import _triton_attention, pack_sequences, tree_attention
 from cplcore.model.decoder import Kernels
 from cplcore.model.lora import inject_lora
-from cplcore.model.packing import Completion, packed_tokens
-from cplcore.model.scoring import PackedBatch, Scorer
-from cplcore.model.source import ModelSource
-from cplcore.options.model import ModelOptions
+from cplcore.model.packing import Completion, PackedBatch, PackedPass, packed_tokens
 from cplcore.training.flops import useful_flops
 from cplcore.training.memory import MOST_TOKENS, footprint
 from tests.commands import ROOT
 from tests.kernels.test_attention import grown
+from tests.library import decoder_of
 from tests.oracle import Oracle, write_peft_adapter
 from tests.training.test_objective import INTERPRETED
 
@@ -105,9 +103,9 @@ def peak_of_a_sharded_run(ranks):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from cplcore.model.weights import empty_decoder
-    from cplcore.options.train import TrainOptions
-    from cplcore.ranks import Ranks
+    from cplcore.runtime.ranks import Ranks
     from cplcore.training.parallel import Sharded
+    from cplcore.training.settings import TrainSettings
     from cplcore.training.trainer import Trainer
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -117,19 +115,19 @@ def peak_of_a_sharded_run(ranks):
     config = config_of(
         "tiny", hidden_size=256, intermediate_size=768, head_dim=64, num_hidden_layers=6, vocab_size=9000
     )
-    options = TrainOptions(objective="cpl", model="-", data="-", out="-", lora_rank=0, micro_batch_tokens=1)
+    options = TrainSettings(objective="cpl", lora_rank=0, micro_batch_tokens=1)
     groups = [
         replace(g, completions=[Completion(p[:9], a[:9]) for p, a in g.completions]) for g in built_in(2 * ranks, 999)
     ]
-    scorer = Scorer(empty_decoder(config))
-    scorer.model.kernels = Kernels.all_on("torch")
+    packed_pass = PackedPass(empty_decoder(config))
+    packed_pass.model.kernels = Kernels.all_on("torch")
     with profile(profile_memory=True) as recorded:
-        trainer = Trainer(scorer, Sharded(scorer, Ranks(CPU, 0, ranks), torch.bfloat16, None), torch.bfloat16, options)
+        trainer = Trainer(Sharded(packed_pass, Ranks("cpu", 0, ranks), torch.bfloat16, None), torch.bfloat16, options)
         for _ in range(2):
             trainer.launch(trainer.prepare(groups))
             trainer.optimizer.step()
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    needs = footprint(scorer.model, torch.bfloat16, torch.device("meta"), ranks)
+    needs = footprint(packed_pass.model, torch.bfloat16, torch.device("meta"), ranks)
     estimate = needs.at(max(tokens_of([group]) for group in groups))
     print(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")), estimate)
 
@@ -153,7 +151,7 @@ def test_the_flops_are_those_that_pytorch_counts_in_transformers(tiny, tmp_path,
         theirs(input_ids=torch.arange(40)[None]).logits.sum().backward()
     by_operator = {str(name): flops for name, flops in counter.get_flop_counts()["Global"].items()}
 
-    model = ModelSource(ModelOptions(model=str(tiny("llama")), adapter=adapter)).load(CPU, torch.float32)
+    model = decoder_of(tiny("llama"), adapter)
     if not adapter:
         model.requires_grad_(True)
     batch = PackedBatch([Completion(ids[:1], ids[1:])], CPU)
@@ -172,10 +170,10 @@ def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkey
     )
     model.requires_grad_(True)
     monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", lambda: False)
-    monkeypatch.setattr("cplcore.model.scoring.linear_logprobs", lambda x, head, *_, **__: (x @ head.T).sum(1))
+    monkeypatch.setattr("cplcore.model.packing.linear_logprobs", lambda x, head, *_, **__: (x @ head.T).sum(1))
     batch = PackedBatch([completion for group in built_in(2, 1024) for completion in group.completions], CPU)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        Scorer(model)(batch).sum().backward()
+        PackedPass(model)(batch).sum().backward()
     batch.visible_keys = 0  # the counter cannot see into our attention
     assert useful_flops(model, batch) == counter.get_total_flops()

@@ -7,14 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from cplcore.data.chat import ChatTokenizer
-from cplcore.options.train import TrainOptions
-from cplcore.training.examples import load_groups
+from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.groups import count_terms, fingerprint
 from cplcore.training.schedule import endless_steps, micro_batches, steps_per_epoch
 from tests.commands import read_jsonl, write_jsonl
-from tests.data.test_pairs import both, said
+from tests.library import groups_of
 from tests.oracle import Oracle, example_pairs
+from tests.preference.test_pairs import both, said
 from tests.tiny_models import CHATML, DEMO
 from tests.training.test_objective import assert_step_matches
 from tests.word_marks import LLAMA_2, MISTRAL, write_word_marking
@@ -24,10 +23,6 @@ TEXTS = [
     ("The gate is open.", "Das Tor ist offen.", "Das Tor sein auf."),
     ("It was shut all winter.", "Es war den ganzen Winter zu.", "Er war allen Winter geschlossen."),
 ]
-
-
-def options_for(data, **settings):
-    return TrainOptions(**{"objective": "cpl", "model": "m", "data": data, "out": "unused"} | settings)
 
 
 def first_step(cpl, tmp_path, **options):
@@ -101,14 +96,14 @@ def reworded(pairs, word):
 def test_joined_files_give_the_groups_of_the_separate_files(tiny, tmp_path, parts):
     files = [write_jsonl(tmp_path / f"{number}.jsonl", part) for number, part in enumerate(parts)]
     joined = write_jsonl(tmp_path / "joined.jsonl", [pair for part in parts for pair in part])
-    ours, expected = (load_groups(options_for(data), ChatTokenizer(tiny()))[0] for data in (joined, files))
+    ours, expected = (groups_of(ChatTokenizer(tiny()), data) for data in (joined, files))
     assert fingerprint(ours) == fingerprint(expected)
 
 
 def test_a_shuffled_file_keeps_its_sentences(tiny, tmp_path):
     pairs = example_pairs(8)
     random.Random(0).shuffle(pairs)
-    assert len(load_groups(options_for(write_jsonl(tmp_path / "p.jsonl", pairs)), ChatTokenizer(tiny()))[0]) == 8
+    assert len(groups_of(ChatTokenizer(tiny()), write_jsonl(tmp_path / "p.jsonl", pairs))) == 8
 
 
 def one_prompt(count):
@@ -117,8 +112,8 @@ def one_prompt(count):
 
 @pytest.mark.parametrize(("batch_size", "sizes"), [(128, [128] * 31 + [32]), (4000, [4000])])
 def test_one_prompt_with_4000_pairs_is_split_into_steps_and_passes(tiny, tmp_path, batch_size, sizes):
-    options = options_for(write_jsonl(tmp_path / "p.jsonl", one_prompt(4000)), batch_size=batch_size)
-    groups, _ = load_groups(options, ChatTokenizer(tiny()))
+    data = write_jsonl(tmp_path / "p.jsonl", one_prompt(4000))
+    groups = groups_of(ChatTokenizer(tiny()), data, batch_size=batch_size)
     steps = list(islice(endless_steps(groups, batch_size, 0), steps_per_epoch(groups, batch_size)))
     assert list(map(count_terms, steps)) == sizes
     passes = [batch for step in steps for batch in micro_batches(step, 1024)]
@@ -175,13 +170,13 @@ RECORDED_WITH_0BF7843 = {
 def old_run(folder, name):
     template, rows, settings = OLD_RUNS[name]
     tokenizer = ChatTokenizer(write_word_marking(folder, template))
-    return options_for(write_jsonl(folder / "data.jsonl", rows), **settings), tokenizer
+    return {"data": write_jsonl(folder / "data.jsonl", rows), **settings}, tokenizer
 
 
 @pytest.mark.parametrize("name", OLD_RUNS)
 def test_the_groups_of_format_1_can_be_built_again(tmp_path, name):
     options, tokenizer = old_run(tmp_path, name)
-    assert fingerprint(load_groups(options, tokenizer, as_in_format_1=True)[0]) == RECORDED_WITH_0BF7843[name]
+    assert fingerprint(groups_of(tokenizer, as_in_format_1=True, **options)) == RECORDED_WITH_0BF7843[name]
     if name != "misread prompts":  # one of which is now refused
-        is_same = fingerprint(load_groups(options, tokenizer)[0]) == RECORDED_WITH_0BF7843[name]
+        is_same = fingerprint(groups_of(tokenizer, **options)) == RECORDED_WITH_0BF7843[name]
         assert is_same == (name == "unaffected")

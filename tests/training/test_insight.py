@@ -27,9 +27,8 @@ def test_each_step_logs_its_memory_and_where_the_peak_is_known_its_mfu(cpl, job,
 
 @pytest.mark.slow
 def test_the_memory_is_that_of_the_fullest_rank(job, tmp_path):
-    prelude = (
-        "import cplcore.devices, os; cplcore.devices.peak_memory_bytes = lambda _: 3e9 + 4e9 * int(os.environ['RANK'])"
-    )
+    prelude = "import os\nfrom cplcore.runtime import devices\n"
+    prelude += "devices.peak_memory_bytes = lambda _: 3e9 + 4e9 * int(os.environ['RANK'])"
     finish(start("train", ranks=2, prelude=prelude, **job, max_steps=1, out=tmp_path))
     assert read_jsonl(tmp_path / "metrics.jsonl")[0]["peak_memory_gb"] == pytest.approx(7)
 

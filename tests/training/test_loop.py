@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.nn.utils import parameters_to_vector
 
-from cplcore.data.chat import ChatTokenizer
-from cplcore.options.train import TrainOptions
-from cplcore.training.examples import load_groups
+from cplcore.prompts.chat import ChatTokenizer
 from tests.commands import read_jsonl, write_jsonl
+from tests.library import groups_of
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.tiny_models import DEMO
 from tests.training.runs import assert_equal_to_rounding, figures, weights
@@ -68,7 +67,7 @@ def test_the_number_of_steps(cpl, job, tmp_path, limits, steps):
 
 def test_optimizer_state_is_float32_under_a_bfloat16_model(cpl, job, tmp_path):
     cpl("train", **job, dtype="bfloat16", max_steps=1, save_every=1, out=tmp_path)
-    state = load_file(tmp_path / "checkpoints/step-00000001/tensors-00001.safetensors")
+    state = load_file(tmp_path / "checkpoints/step-00000001/shard-00001-model-00001-of-00001.safetensors")
     assert {tensor.dtype for tensor in state.values()} == {torch.float32} and any("exp_avg_sq" in key for key in state)
 
 
@@ -107,11 +106,11 @@ def test_a_non_finite_loss_names_its_sentence_and_spares_the_weights(cpl, job, t
 
 
 def test_a_non_finite_gradient_under_a_finite_loss_is_caught(cpl, job, tmp_path, monkeypatch):
-    from cplcore.model.scoring import Scorer
+    from cplcore.model.packing import PackedPass
 
-    forward = Scorer.forward
+    forward = PackedPass.forward
     # sqrt(0) is 0, and its slope is infinite.
-    monkeypatch.setattr(Scorer, "forward", lambda *given: (out := forward(*given)) + (out - out.detach()).sqrt())
+    monkeypatch.setattr(PackedPass, "forward", lambda *given: (out := forward(*given)) + (out - out.detach()).sqrt())
     error = cpl.fails("train", **job, out=tmp_path)
     assert "(norm nan) is not finite" in error and "loss (nan)" not in error
 
@@ -176,7 +175,7 @@ def test_the_mix_takes_the_largest_sample_with_those_shares(cpl, tiny, tmp_path)
 def test_alpaca_sft_varies_its_instruction(tiny, tmp_path):
     settings = {"prompts": "alpaca", "condition": "sent", "src_lang": "en", "tgt_lang": "bho", "out": tmp_path}
     tokenizer, instructions = ChatTokenizer(tiny()), set()
-    groups, _ = load_groups(TrainOptions(objective="sft", model="m", data=DEMO["sft"], **settings), tokenizer)
+    groups = groups_of(tokenizer, DEMO["sft"], objective="sft", **settings)
     for group, row in zip(groups, read_jsonl(DEMO["sft"]), strict=True):
         _, instruction, source, output, *_ = tokenizer.decode(group.completions[0].prompt.tolist()).splitlines()
         assert "Bhojpuri" in instruction and (source, output) == (f"Input: {row['src']}", "Output:")

@@ -3,14 +3,17 @@
 import pytest
 import torch
 
-from cplcore.commands.train import build_trainer, check_kernels
+from cplcore.cli.job import join_ranks
+from cplcore.cli.options import TrainOptions
 from cplcore.model.adapter import peft_tensors
-from cplcore.model.source import ModelSource
+from cplcore.model.model import Model
+from cplcore.model.settings import ModelSettings
 from cplcore.model.weights import checkpoint_layout, whole
-from cplcore.options.train import TrainOptions
-from cplcore.ranks import Ranks
-from cplcore.training.examples import load_groups
+from cplcore.runtime.ranks import Ranks
+from cplcore.training.settings import TrainSettings
+from cplcore.training.trainer import build_trainer
 from tests.commands import finish, read_jsonl, shared, start, write_jsonl
+from tests.library import groups_of
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.tiny_models import DEMO, SMOLLM
 
@@ -23,19 +26,19 @@ PLACES = [
 ]
 
 
-def trainer_for(options, source, device="cpu"):
-    ranks = Ranks(torch.empty(0, device=device).device)
-    return build_trainer(options, source, ranks, check_kernels(options, source, ranks).kernels)
+def first_step(folder, adapter, ranks, data, **options):
+    verb = TrainOptions.checked({"model": str(folder), "data": data, "out": "unused"} | options)
+    model, settings = Model(adapter=adapter, ranks=ranks, **verb.given(ModelSettings)), verb.part(TrainSettings)
+    model.residence.check_kernels(not settings.lora_rank, settings.label_smoothing)
+    trainer = build_trainer(model, settings)
+    return trainer, trainer.prepare(groups_of(model.tokenizer, data, **options))
 
 
 def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=2e-5, **settings):
     adapter = write_peft_adapter(model, tmp_path / "adapter")
     data = write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
     usual = {"objective": "cpl", "data": data, "dtype": "float32", "max_grad_norm": 1e9}
-    options = TrainOptions(model=str(model), adapter=str(adapter), out=tmp_path, **usual | settings)
-    source = ModelSource(options)
-    trainer = trainer_for(options, source, device)
-    step = trainer.prepare(load_groups(options, source.tokenizer)[0])
+    trainer, step = first_step(model, adapter, Ranks(device), **usual | settings)
     figures, _ = trainer.finish(step, trainer.launch(step), lr=0.0)
 
     oracle = Oracle(model, adapter, torch.float64)
@@ -44,7 +47,7 @@ def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
     for weight in trainer.spread.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
-    ours = dict(peft_tensors(trainer.scorer.model))
+    ours = dict(peft_tensors(trainer.packed_pass.model))
     assert figures["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
     assert ours.keys() == expected.keys()
     for name, gradient in expected.items():
@@ -124,14 +127,14 @@ def test_sft_is_the_mean_over_the_steps_answer_tokens(tiny, tmp_path):
 def test_every_gradient_of_full_fine_tuning(tiny, tmp_path, family, backend):
     data = write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
     settings = {"lora_rank": 0, "max_grad_norm": 1e9, "micro_batch_tokens": 1, "backend": backend}
-    options = TrainOptions(objective="cpl", model=str(tiny(family)), data=data, out=tmp_path, **settings)
-    source, oracle = ModelSource(options), Oracle(tiny(family), dtype=torch.float64)
-    trainer = trainer_for(options, source)
-    trainer.launch(trainer.prepare(load_groups(options, source.tokenizer)[0]))
+    oracle = Oracle(tiny(family), dtype=torch.float64)
     oracle.step_loss(PAIRS).backward()
-    for weight, parts in checkpoint_layout(trainer.scorer.model):
-        expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
-        assert (whole(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
+    with join_ranks("cpu", sharded=True) as ranks:
+        trainer, step = first_step(tiny(family), None, ranks, data, objective="cpl", **settings)
+        trainer.launch(step)
+        for weight, parts in checkpoint_layout(trainer.packed_pass.model):
+            expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
+            assert (whole(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
 
 
 @pytest.mark.parametrize(("backend", "device"), PLACES)

@@ -14,6 +14,8 @@ from tests.oracle import example_pairs
 from tests.tiny_models import write_tiny_model
 from tests.training.runs import assert_equal_to_rounding, assert_identical, figures, signal_during
 
+TENSORS = "shard-00001-model-00001-of-00001.safetensors"
+
 
 @pytest.fixture
 def job(job):
@@ -57,13 +59,13 @@ def test_kills_inside_each_part_of_a_save(job, whole, tmp_path):
     # After the tensors are written, between syncs, before the rename, while pruning, and in the final adapter.
     for target, call in [
         ("cplcore.training.checkpoints.write_json", 2),
-        ("cplcore.files.sync", 3),
+        ("cplcore.runtime.files.sync", 3),
         ("pathlib.Path.rename", 1),
         ("os.rmdir", 1),
-        ("cplcore.commands.train.write_notes", 1),
+        ("cplcore.model.notes.write_json", 1),
     ]:
         prelude = f"""
-import itertools, os, pkgutil, unittest.mock, cplcore.commands.train
+import itertools, os, pkgutil, unittest.mock, cplcore.cli.train
 real, calls = pkgutil.resolve_name("{target}"), itertools.count(1)
 def dying(*arguments, **options):
     return os.kill(os.getpid(), 9) if next(calls) == {call} else real(*arguments, **options)
@@ -166,7 +168,7 @@ def test_a_full_disk_spares_the_last_checkpoint(job, whole, tmp_path):
 def test_running_out_of_memory_names_the_option(job, tmp_path):
     model = write_tiny_model(tmp_path / "wide", "qwen3", intermediate_size=100_000)
     little_memory = """
-import resource, torch._dynamo, cplcore.commands.train
+import resource, torch._dynamo, cplcore.cli.train
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 1500 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (size, size))
 """
@@ -176,7 +178,7 @@ resource.setrlimit(resource.RLIMIT_AS, (size, size))
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut short", "missing", "state"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(cpl, job, unfinished, damage):
-    tensors = unfinished / "checkpoints/step-00000008/tensors-00001.safetensors"
+    tensors = unfinished / "checkpoints/step-00000008" / TENSORS
     state, content = tensors.with_name("state.json"), tensors.read_bytes()
     if damage == "missing":
         tensors.unlink()
@@ -191,7 +193,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(cpl, job, unfin
 
 def test_checkpoints_hold_no_pickles_and_two_are_kept(unfinished):
     files = sorted(str(path.relative_to(unfinished / "checkpoints")) for path in unfinished.glob("checkpoints/*/*"))
-    assert files == [f"step-0000000{n}/{name}" for n in (6, 8) for name in ("state.json", "tensors-00001.safetensors")]
+    assert files == [f"step-0000000{n}/{name}" for n in (6, 8) for name in (TENSORS, "state.json")]
 
 
 def test_changed_settings_data_or_model_are_refused_by_name(cpl, job, unfinished, tmp_path):

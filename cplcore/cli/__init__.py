@@ -1,0 +1,43 @@
+"""The `cpl` command. Only this package parses options, opens process groups and takes locks."""
+
+import os
+import signal
+import sys
+import traceback
+
+from cplcore.cli.job_errors import print_once
+from cplcore.cli.lifetime import die_with_recipe
+from cplcore.cli.logs import log_to_stderr
+from cplcore.cli.parsing import parse_arguments
+from cplcore.runtime.errors import Interrupted, UserError, log
+
+
+def _fail(message: str) -> int:
+    print_once(f"error: {' '.join(message.splitlines())}")
+    return 2
+
+
+def main(arguments: list[str] | None = None) -> int:
+    die_with_recipe()
+    log_to_stderr()
+    try:
+        verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
+        verb.run(options)
+    except UserError as error:
+        return _fail(str(error))
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Interrupted as stop:
+        log.info("%s", stop)
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        log.info("interrupted")
+        return 128 + signal.SIGINT
+    except Exception:
+        if "RANK" not in os.environ:
+            raise
+        print_once(traceback.format_exc(), may_be_an_echo=True)
+        return 1
+    return 0

@@ -1,0 +1,38 @@
+"""`cpl export`."""
+
+from cplcore.cli.job import inputs_of, join_ranks, require_no_input
+from cplcore.cli.options import ExportOptions
+from cplcore.model.export import write_merged
+from cplcore.model.model import Model
+from cplcore.model.settings import ModelFiles
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.run_record import our_names, read_run_record, write_run_record
+
+
+def _require_only_ours(options: ExportOptions) -> None:
+    """The folder is replaced whole."""
+    if (folder := options.out).exists():
+        if any(map(folder.samefile, inputs_of(options))):
+            raise UserError(f"--out {folder} is the model or the adapter itself; choose another")
+        require_no_input(folder, options)
+        read_run_record(folder, "export")
+        if others := sorted({path.name for path in folder.iterdir()} - our_names(folder)):
+            raise UserError(f"{folder} already holds {others[0]}; choose an empty or new --out")
+
+
+def _export(options: ExportOptions) -> None:
+    _require_only_ours(options)
+    model = Model(**options.given(ModelFiles), device="cpu", dtype="float32")
+    model.residence.for_training()  # so that what is wrong with the weights shows before anything is written
+    with model.ranks.atomic_folder(options.out.resolve()) as folder:
+        drift = write_merged(model, folder, options.dtype)
+        details = {"files": sorted(path.name for path in folder.iterdir()), "drift": drift and drift._asdict()}
+        write_run_record(folder, "export", {"settings": options.model_dump(mode="json"), **details})
+    if drift:
+        log.warning("rounding to %s added %s; --dtype float32 keeps it whole", options.dtype, drift)
+    log.info("the merged model is in %s", options.out)
+
+
+def run(options: ExportOptions) -> None:
+    with join_ranks("cpu") as ranks:
+        ranks.on_main(lambda: _export(options))

@@ -1,0 +1,143 @@
+"""Each verb's options: the settings of the parts that it calls, and its files. Flags, --config and recipes use them."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
+
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, QualitySettings
+from cplcore.model.settings import ModelFiles, ModelSettings
+from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
+from cplcore.prompts.settings import Condition
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.settings import Count, File, Files, Names, Settings, option
+from cplcore.training.settings import TrainSettings
+
+
+class TrainOptions(TrainSettings, ModelSettings, CorpusFiles):
+    """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
+
+    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)  # type: ignore[assignment]
+    out: File = option(..., "folder for the adapter, metrics and checkpoints")
+    dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
+    valid_data: File | None = option(None, "held-out data of the same kind as --data")
+    valid_ref: File | None = option(None, "as --ref, for --valid-data")
+    valid_docs: File | None = option(None, "as --docs, for --valid-data")
+
+    def _check(self) -> None:
+        self.require("model")
+        self.check_against(len(self.data), bool(self.valid_data), self.dtype)
+        if (self.valid_ref or self.valid_docs) and not (self.valid_data and self.objective == "sft"):
+            raise UserError("--valid-ref and --valid-docs go with --valid-data and --objective sft")
+        if (self.ref or self.docs) and (self.objective != "sft" or len(self.data) > 1):
+            raise UserError("--ref and --docs go with --objective sft and one --data file")
+
+
+class SampleOptions(SampleSettings, SelectSettings, ModelSettings, CorpusFiles):
+    """Sample translations under both conditions, score them and select preference pairs."""
+
+    out: File = option(..., "folder for candidates.jsonl and pairs.jsonl")
+    metric: str = option(DEFAULT_RANKING, "what ranks the candidates: a metric, or your own as MODULE:FUNCTION")
+    candidates: File | None = option(None, "select again from this file, by its own scores unless --metric is given")
+
+    def _check(self) -> None:
+        if not self.candidates:
+            self.require("model", "data")
+        elif self.model or self.adapter or self.data:
+            raise UserError("--candidates selects again from a file; leave out --model, --adapter and --data")
+
+
+class EvalOptions(EvaluateSettings, ModelSettings, CorpusFiles):
+    """Score a model's greedy translations under both conditions, or any systems' output files, and write a report."""
+
+    out: File = option(..., "folder for the translations, scores.json and report.html")
+    hyp: Files = option([], "score these systems' outputs, with no model; the first is the baseline")
+    ref: Files = option([], "reference translations, one a line; BLEU and chrF use every file")  # type: ignore[assignment]
+    metrics: Names = option(list(DEFAULT_METRICS), "metrics, separated by commas", min_length=1)
+
+    def _check(self) -> None:
+        if self.hyp:
+            if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
+                raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
+            if not (self.ref or self.data):
+                raise UserError("--hyp needs --ref, or a corpus with references as --data")
+        elif not self.model:
+            raise UserError("--model or --hyp is required")
+        elif not self.contrastive or self.ref or self.docs or self.rerank or self.cxmi:
+            self.require("data")
+
+
+class TranslateOptions(DecodeSettings, QualitySettings, ModelSettings, CorpusFiles):
+    """Translate documents, one segment a line, with blank lines between documents."""
+
+    data: File = option(..., "the text to translate")
+    out: File = option(..., "file for the translations")
+    condition: Condition | None = option(None, "translate sentences alone, or in context (default: ctx, in documents)")
+    rerank: Literal["prob", "qe"] | None = option(
+        None, "translate under both conditions, and keep the likelier output or the one that --qe-metric prefers"
+    )
+
+    def _check(self) -> None:
+        self.require("model")
+        if self.rerank and self.condition:
+            raise UserError("--rerank chooses between the two conditions; leave out --condition")
+
+
+class CorpusOptions(CorpusFiles):
+    """Print a corpus as it was read, or split it by whole documents."""
+
+    data: str = option(..., "the corpus, or its source side: a file or an http(s) URL")  # type: ignore[assignment]
+    stats: bool = option(False, "print statistics as JSON, in place of the corpus")
+    out: File | None = option(None, "folder for the split: sft.jsonl, preference.jsonl and test.jsonl")
+    sft_sentences: Count = option(20_000, "the SFT split takes documents until it has this many sentences", ge=0)
+    preference_docs: Count = option(150, "documents in the preference split", ge=0)
+    test_docs: Count = option(150, "documents in the test split", ge=0)
+
+    def _check(self) -> None:
+        if not self.out and self.model_fields_set & {"sft_sentences", "preference_docs", "test_docs"}:
+            raise UserError("--out is required for a split")
+
+
+class ExportOptions(ModelFiles):
+    """Merge an adapter into its model, and write a checkpoint that transformers loads."""
+
+    out: File = option(..., "folder for the merged model")
+    dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "16 bits round part of the adapter away")
+
+    def _check(self) -> None:
+        self.require("model")
+
+
+class RunOptions(Settings):
+    """Take a recipe through all its stages and write the report. Finished stages are skipped."""
+
+    recipe: str = option(..., "a TOML file, or a shipped recipe's name: demo, cpl-paper, context-study, ...")
+    out: File = option(..., "folder for every stage's output and log, and the report")
+    set: list[str] = option([], "change the recipe: KEY=VALUE in [common], STAGE.KEY=VALUE, or files.NAME=PATH")
+    only: Names = option([], "run just these stages, and those that they need")
+    ranks: int | None = option(None, "processes for each stage (default: one a GPU, or one)", ge=1, le=2**10)
+    dry_run: bool = option(False, "print the plan and check files, models and extras, but run nothing")
+
+
+class Verb(NamedTuple):
+    options: type[Settings]
+    module: str  # in this package, with a `run(options)`
+    first: str  # the options that everyone needs
+    positional: str | None = None  # the one that is given without a flag
+
+    @property
+    def run(self) -> Callable[[Any], None]:
+        """Imported late, so that --help and mistakes in flags do not wait for PyTorch."""
+        return resolve_name(f"cplcore.cli.{self.module}:run")
+
+
+VERBS = {
+    "train": Verb(TrainOptions, "train", "objective model adapter data src_lang tgt_lang out"),
+    "sample": Verb(SampleOptions, "sample", "model adapter data metric out"),
+    "eval": Verb(EvalOptions, "evaluate", "model adapter hyp data metrics out"),
+    "translate": Verb(TranslateOptions, "translate", "model adapter data src_lang tgt_lang out"),
+    "corpus": Verb(CorpusOptions, "corpus", "data ref src_lang tgt_lang out", positional="data"),
+    "export": Verb(ExportOptions, "export", "model adapter out"),
+    "run": Verb(RunOptions, "recipes.pipeline", "recipe out", positional="recipe"),
+}

@@ -1,0 +1,90 @@
+"""Options from flags and TOML files, with errors that name the one at fault. Flags follow from `options.py`."""
+
+import argparse
+import inspect
+import tomllib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic import ValidationError
+
+from cplcore import __version__
+from cplcore.cli.options import VERBS, Verb
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.settings import Settings, flag
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(f"{path}: not valid TOML: {error}") from None
+
+
+def checked_table(kind: type[Settings], table: dict[str, Any], where: str) -> dict[str, Any]:
+    """A TOML table as values for `kind`. Keys may be written with dashes or underscores; types must be exact."""
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    kind.require_known(values, f"{where}: ")
+    try:
+        kind.model_validate(values, strict=True)
+    except ValidationError as error:
+        # What is missing may yet come from the command line.
+        for problem in error.errors():
+            if problem["loc"] and problem["type"] != "missing":
+                raise UserError(f"{where}: {problem['loc'][0]!r}: {problem['msg']}, not {problem['input']!r}") from None
+    return values
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
+
+
+def _groups(verb: Verb) -> dict[str, list[str]]:
+    """Options by the heading of the settings that they come from. The verb's own stand together, after the first."""
+    first, own = verb.first.split(), inspect.get_annotations(verb.options)
+    groups = defaultdict(list, {"Most runs need": first, "Also": [name for name in own if name not in first]})
+    for kind in verb.options.__mro__[1:]:
+        for name in inspect.get_annotations(kind):
+            if name in verb.options.model_fields and name not in (*first, *own):
+                groups[str(kind.__doc__)].append(name)
+    return groups
+
+
+def _add_options(parser: argparse.ArgumentParser, verb: Verb) -> None:
+    parser.add_argument("--config", type=Path, metavar="F.toml", help="read options from a file; flags win over it")
+    for heading, names in _groups(verb).items():
+        group = parser.add_argument_group(heading)
+        for name in names:
+            field = verb.options.model_fields[name]
+            types = [field.annotation, *get_args(field.annotation)]
+            shown = ",".join(field.default) if isinstance(field.default, list) else field.default
+            suffix = "" if field.is_required() or shown in (None, "") else f" (default: {shown})"
+            settings: dict[str, Any] = {"help": f"{field.description}{suffix}".replace("%", "%%")}
+            if bool in types:
+                settings["action"] = argparse.BooleanOptionalAction
+            elif get_origin(field.annotation) is list:
+                settings.update(nargs="+", action="extend")
+            elif choices := [get_args(member) for member in types if get_origin(member) is Literal]:
+                settings["choices"] = choices[0]
+            if name == verb.positional:
+                group.add_argument(name, nargs="?", default=None, **settings)
+            else:
+                group.add_argument(flag(name), **settings)
+
+
+def parse_arguments(arguments: list[str]) -> tuple[Verb, Settings]:
+    parser = _Parser(prog="cpl", description="Cross-Preference Learning for translation.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    for name, verb in VERBS.items():
+        about, usage = verb.options.__doc__, f"cpl {name} {verb.positional or ''}".rstrip() + " [options]"
+        _add_options(verbs.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), verb)
+    given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
+    verb, config = VERBS[given.pop("verb")], given.pop("config", None)
+    from_file = checked_table(verb.options, read_toml(config), str(config)) if config else {}
+    options: Any = verb.options.checked(from_file | given)
+    if config and options.out and options.out.exists() and options.out.samefile(config):
+        raise UserError(f"this would overwrite {config}, which is read for --config; choose another --out")
+    return verb, options

@@ -1,0 +1,33 @@
+"""`cpl sample`. Selecting from stored scores imports no PyTorch."""
+
+from typing import Any
+
+from cplcore.cli.job import LockedFolder, join_ranks, open_model
+from cplcore.cli.options import SampleOptions
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.preference.selection import listed_counts, select
+from cplcore.preference.settings import SampleSettings, SelectSettings
+
+
+def _print_counts(counts: dict[str, Any]) -> None:
+    print(f"{counts['pairs'].total()} pairs from {counts['sentences']} sentences: {listed_counts(counts['pairs'])}")
+    print(f"removed candidates: {listed_counts(counts['removed_candidates'])}")
+    print(f"dropped pairs: {listed_counts(counts['dropped_pairs'])}")
+    if counts["candidates"].total():
+        print(f"candidates at a length limit: {listed_counts(counts['candidates'])}")
+
+
+def run(options: SampleOptions) -> None:
+    filters = options.given(SelectSettings)
+    with join_ranks(options.device) as ranks, LockedFolder(options, "sample", ranks) as out:
+        if options.candidates:
+            metric = options.metric if "metric" in options.model_fields_set else None
+            select(options.candidates, metric=metric, out=out, **filters)
+        else:
+            from cplcore.preference.candidates import sample
+
+            model, corpus = open_model(options, ranks), options.part(CorpusFiles)
+            candidates = sample(model, corpus, metric=options.metric, out=out, **options.given(SampleSettings))
+            select(candidates, out=out, **filters)
+        if ranks.is_main:
+            _print_counts(out.recorded["counts"])

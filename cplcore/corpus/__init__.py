@@ -1,0 +1,1 @@
+"""Segments in their documents, from any format."""

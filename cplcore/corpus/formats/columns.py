@@ -1,0 +1,148 @@
+"""Which column of a table, or key of a JSON row, holds the source, the reference and the document id."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from cplcore.corpus.languages import find_language, same_language
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError
+
+# Names are compared without case, spaces and punctuation.
+_TEXT = ("", "text", "txt", "sent", "sentence", "seg", "segment")
+_SRC_WORDS, _REF_WORDS = ("src", "source"), ("ref", "reference", "tgt", "trg", "target", "translation")
+_SRC = {word + text for word in _SRC_WORDS for text in _TEXT}
+SEVERAL_REFERENCES = ("refs", "references")
+_REF = {*(word + text for word in _REF_WORDS for text in _TEXT), *SEVERAL_REFERENCES}
+_OUTPUT = {word + text for word in ("hyp", "hypothesis", "mt", "output", "prediction", "translation") for text in _TEXT}
+_DOC = ("doc", "docid", "documentid", "document", "talkid")  # an earlier name wins
+_SRC_LANG = {word + language for word in _SRC_WORDS for language in ("lang", "language")}
+_TGT_LANG = {word + language for word in ("tgt", "trg", "target") for language in ("lang", "language")}
+_DIRECTION = {"lp", "langpair", "languagepair"}
+_ROW_NUMBERS = ("id", "no")  # more often than they are Indonesian and Norwegian
+_COLUMN_NAMES = {*_SRC, *_REF, *_OUTPUT, *_DOC, *_TEXT, "id", "input", "original"} - {""}
+
+ASK_FOR_COLUMNS = "name the columns with --columns SRC,REF"
+
+
+class Columns(NamedTuple):
+    names: Sequence[str]
+    doc: int | None
+    src: int | None
+    ref: int | None
+    src_lang: int | None = None
+    tgt_lang: int | None = None
+    direction: int | None = None  # both languages in one cell, as en-de
+
+    @property
+    def is_full(self) -> bool:
+        return self.src is not None and self.ref is not None
+
+    @property
+    def unread(self) -> list[str]:
+        return [name for number, name in enumerate(self.names) if name and number not in self[1:]]
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _language_in(name: str) -> str:
+    """`en` for en_text or Source (en)."""
+    words = re.findall(r"[^\W_]+", name)
+    rest = "-".join(word for word in words if word.casefold() not in (*_TEXT, *_SRC_WORDS, *_REF_WORDS))
+    if len(words) == 1 or rest.casefold() in _ROW_NUMBERS or (rest == "-".join(words) and find_language(name)):
+        return name
+    return rest
+
+
+def is_column_name(cell: str) -> bool:
+    """Whether a cell is more likely to be in a header than in a text."""
+    return plain_name(cell).rstrip("0123456789") in _COLUMN_NAMES or bool(re.fullmatch(r'"?[^\W_]+(_[^\W_]+)+"?', cell))
+
+
+def _only(matches: list[int], names: Sequence[str], where: str, way_out: str = ASK_FOR_COLUMNS) -> int | None:
+    if len(distinct := sorted(set(matches))) > 1:
+        raise UserError(f"{where}: both {names[distinct[0]]!r} and {names[distinct[1]]!r} fit; {way_out}")
+    return matches[0] if matches else None
+
+
+def _named(names: Sequence[str], aliases: Collection[str]) -> list[int]:
+    return [number for number, name in enumerate(names) if plain_name(name) in aliases]
+
+
+def in_language(labels: Sequence[str], language: str | None) -> list[int]:
+    """The labels that are exactly this language; else those that are a variety of it."""
+    close = [number for number, label in enumerate(labels) if language and same_language(label, language)]
+    return [number for number in close if find_language(labels[number]) == find_language(language)] or close
+
+
+def document_column(names: Sequence[str], where: str) -> int | None:
+    return _only(next(filter(None, (_named(names, [alias]) for alias in _DOC)), []), names, where)
+
+
+def _with_languages(columns: Columns, where: str) -> Columns:
+    """Adds the columns that give each row's direction, unless the texts' own names give it."""
+    source = "" if columns.src is None else columns.names[columns.src]
+    if plain_name(source) not in _SRC | _REF and find_language(_language_in(source)):
+        return columns
+    src_lang, tgt_lang, direction = (
+        _only(_named(columns.names, aliases), columns.names, where, "rename one")
+        for aliases in (_SRC_LANG, _TGT_LANG, _DIRECTION)
+    )
+    if plain_name(source) in _REF:  # --columns turns the corpus round
+        src_lang, tgt_lang = tgt_lang, src_lang
+    return columns._replace(src_lang=src_lang, tgt_lang=tgt_lang, direction=direction)
+
+
+def _as_given(names: Sequence[str], wanted: Sequence[str], where: str) -> Columns:
+    found = [[number for number, name in enumerate(names) if name.strip() == one] if one else [] for one in wanted]
+    if any(one and not numbers for one, numbers in zip(wanted, found, strict=True)):
+        return Columns(names, None, None, None)
+    src, ref, doc = (_only(numbers, names, where, "rename one") for numbers in found)
+    return Columns(names, document_column(names, where) if doc is None else doc, src, ref)
+
+
+def _by_names(names: Sequence[str], files: CorpusFiles, where: str) -> Columns:
+    doc, labels = document_column(names, where), list(map(_language_in, names))
+    sources, references = _named(names, ["src"]), _named(names, ["ref"])
+    if not (sources and references):  # together they are our own layout, whatever lies beside them
+        sources, references = _named(names, _SRC), _named(names, _REF)
+        in_source, in_target = in_language(labels, files.src_lang), in_language(labels, files.tgt_lang)
+        if both := set(in_source) & set(in_target):
+            raise UserError(f"{where}: {names[min(both)]!r} fits both --src-lang and --tgt-lang; {ASK_FOR_COLUMNS}")
+        if in_source and in_target and not (sources and references):  # a lone `source` here is a provenance
+            sources, references = in_source, in_target
+        else:
+            sources += [n for n in in_source if not sources or plain_name(names[n]) not in _ROW_NUMBERS]
+            references += [n for n in in_target if plain_name(names[n]) not in _ROW_NUMBERS]
+    return Columns(names, doc, _only(sources, names, where), _only(references, names, where))
+
+
+def find_columns(names: Sequence[str], files: CorpusFiles, where: str) -> Columns:
+    found = _as_given(names, files.column_names, where) if files.columns else _by_names(names, files, where)
+    return _with_languages(found, where)
+
+
+def find_output_columns(names: Sequence[str], where: str) -> Columns:
+    """In a system's output file. Its text takes the reference's place."""
+    output = _only(_named(names, {*_OUTPUT, "predict"}), names, where, "keep one, or save its texts one a line")
+    if output is None:
+        raise UserError(f"{where}: no key is named 'hypothesis', 'hyp', 'mt' or 'output'; found {listed(names)}")
+    source = next(iter(_named(names, ["src", "srctext"])), None)
+    return _with_languages(Columns(names, document_column(names, where), source, output), where)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in names[:8]) + ", ..." * (len(names) > 8) or "nothing"
+
+
+def no_source(names: Sequence[str], files: CorpusFiles, where: str) -> UserError:
+    if files.columns:
+        return UserError(f"{where}: --columns names {files.columns}, but found {listed(names)}")
+    if not files.src_lang and sum(find_language(_language_in(name)) is not None for name in names) > 1:
+        return UserError(f"{where}: the direction is ambiguous ({listed(names)}); give --src-lang and --tgt-lang")
+    language = f" or {files.src_lang!r}" if files.src_lang else ""
+    return UserError(
+        f"{where}: no column or key is named 'src', 'source'{language}; found {listed(names)}; {ASK_FOR_COLUMNS}"
+    )

@@ -1,0 +1,156 @@
+"""WMT's XML, with both sides in one file, and IWSLT's XML and WMT's old SGML, with one file a side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from operator import attrgetter
+from pathlib import Path
+
+from cplcore.corpus.formats.directions import may_be
+from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
+from cplcore.corpus.formats.xml_parser import XmlParser
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError, log
+
+_SETS = ("srcset", "refset", "tstset")  # IWSLT: around all documents
+
+
+@dataclass
+class _Side:
+    tag: str  # src, ref or hyp in a WMT document; the enclosing set's in an IWSLT one
+    language: str
+    translator: str = ""
+    segments: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Document:
+    id: str
+    line: int
+    sides: list[_Side] = field(default_factory=list)
+
+    def all(self, tag: str) -> list[_Side]:
+        return [side for side in self.sides if side.tag == tag]
+
+
+class _Documents(XmlParser[_Document]):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._set: _Side | None = None
+        self._document: _Document | None = None
+        self._side: _Side | None = None
+        self._segment_id = ""
+
+    def start(self, tag: str, attributes: dict[str, str]) -> None:
+        get = attributes.get
+        if self.pieces is not None:
+            if tag in ("seg", "doc", "src", "ref", "hyp"):
+                self.fail(f"<{tag}> inside <seg>")
+        elif tag in _SETS:
+            if self._set:
+                self.fail("a second set of documents; keep each side in its own file")
+            self._set = _Side(tag, get("srclang", "") if tag == "srcset" else get("trglang", get("tgtlang", "")))
+        elif tag == "doc":
+            if self._document or not (name := get("docid", get("id"))):
+                self.fail("<doc> has no id, or lies inside another")
+            self._document = _Document(name, self.line)
+            if self._set:
+                self._open(_Side(self._set.tag, self._set.language))
+        elif tag in ("src", "ref", "hyp") and self._document and not self._set:
+            self._open(_Side(tag, get("lang", ""), get("translator", "")))
+        elif tag == "seg" and self._side:
+            name = get("id", str(len(self._side.segments) + 1)).strip()
+            if name in self._side.segments:
+                self.fail(f"a second <seg> with the id {name!r}")
+            self._segment_id, self.pieces = name, []
+        elif tag == "seg" and not self._document:
+            self.fail("<seg> outside any <doc>")
+
+    def _open(self, side: _Side) -> None:
+        assert self._document
+        self._side = side
+        self._document.sides.append(side)
+
+    def end(self, tag: str) -> None:
+        if tag == "seg" and self.pieces is not None and self._side:
+            self._side.segments[self._segment_id] = self.take_text()
+        elif tag == "doc" and self._document:
+            self.finished.append(self._document)
+            self._document = self._side = None
+        elif self._side and tag == self._side.tag and self.pieces is None:
+            self._side = None
+
+
+def _only_side(document: _Document, path: Path, language: str | None, option: str) -> _Side:
+    if len(document.sides) != 1 or document.sides[0].tag not in _SETS:
+        raise UserError(f"{path}:{document.line}: this is not one side of an IWSLT corpus, so --ref does not apply")
+    if not may_be((side := document.sides[0]).language, language):
+        raise UserError(f"{path} is in {side.language}, but {option} is {language}")
+    return side
+
+
+def _iwslt(path: Path, files: CorpusFiles) -> Iterator[Segment]:
+    for document, other in zip_longest(_Documents(path), _Documents(files.ref) if files.ref else ()):
+        sources = _only_side(document, path, files.src_lang, "--src-lang").segments if document else {}
+        references: dict[str, str] = {}
+        if files.ref:
+            if not (document and other and document.id == other.id):
+                ours, theirs = (repr(one.id) if one else "none" for one in (document, other))
+                raise UserError(f"{path} has the document {ours} where {files.ref} has {theirs}")
+            references = _only_side(other, files.ref, files.tgt_lang, "--tgt-lang").segments
+            if sources.keys() != references.keys():
+                raise UserError(
+                    f"{path}:{document.line}: the document {document.id!r} has {len(sources)} segments, and in "
+                    f"{files.ref} {len(references)}; the id {min(sources.keys() ^ references.keys())!r} is unpaired"
+                )
+        yield from (Segment(document.id, text, references.get(name)) for name, text in sources.items())
+
+
+def _check_wmt_direction(path: Path, files: CorpusFiles) -> None:
+    """A file may hold many directions. The options must leave exactly one."""
+    held, sources, targets, translators = set(), set(), set(), set()
+    for document in _Documents(path):
+        if len(source := document.all("src")) != 1:
+            raise UserError(f"{path}:{document.line}: the document {document.id!r} needs exactly one <src>")
+        references = document.all("ref")
+        held |= {f"{source[0].language}-{side.language}" for side in references}
+        if may_be(source[0].language, files.src_lang):
+            fitting = [side for side in references if may_be(side.language, files.tgt_lang)]
+            sources.add(source[0].language)
+            targets |= {side.language for side in fitting}
+            translators |= {side.translator for side in fitting}
+    holds = f"{path} holds {', '.join(sorted(held)) or 'no references'}"
+    if len(sources) > 1 or len(targets) > 1:
+        raise UserError(f"{holds}, so the direction is ambiguous; give --src-lang and --tgt-lang")
+    if not sources or (held and not targets):
+        raise UserError(f"{holds}, and nothing from {files.src_lang or 'any'} to {files.tgt_lang or 'any'}")
+    if len(translators) > 1:
+        log.info("%s has the references %s. %s", path, ", ".join(sorted(translators)), FIRST_REFERENCE)
+
+
+def _wmt(path: Path, files: CorpusFiles) -> Iterator[Segment]:
+    _check_wmt_direction(path, files)
+    skipped = 0
+    try:
+        for document in _Documents(path):
+            (source,), references = document.all("src"), document.all("ref")
+            fitting = [side for side in references if may_be(side.language, files.tgt_lang)]
+            if not may_be(source.language, files.src_lang) or (references and not fitting):
+                skipped += len(source.segments)
+                continue
+            first, *more = [side.segments for side in sorted(fitting, key=attrgetter("translator"))] or [{}]
+            if strays := set(first).union(*more) - source.segments.keys():
+                raise UserError(f"{path}:{document.line}: the reference's segment {min(strays)!r} has no source")
+            for name, text in source.segments.items():
+                yield Segment(document.id, text, first.get(name), None, tuple(o[name] for o in more if name in o))
+    finally:  # a split stops reading early
+        if skipped:
+            log.warning("%s: skipped %d segments in other directions", path, skipped)
+
+
+def read_xml(path: Path, files: CorpusFiles) -> Iterator[Segment]:
+    first = next(iter(_Documents(path)), None)
+    if first is None:
+        raise UserError(f"{path}: no <doc> in it; of XML formats, WMT's, IWSLT's and TMX are read")
+    is_iwslt = files.ref or any(side.tag in _SETS for side in first.sides)
+    return _iwslt(path, files) if is_iwslt else _wmt(path, files)

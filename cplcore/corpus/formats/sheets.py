@@ -1,0 +1,96 @@
+"""Excel workbooks, through openpyxl."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from cplcore.corpus.formats.columns import listed
+from cplcore.corpus.formats.headers import ROWS_SEARCHED, Header, choose_header
+from cplcore.corpus.formats.rows import Row, segments_of
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError, log, require_extra
+from cplcore.runtime.opening import check_unpacked_size, naming_damage
+
+_MOST_ROWS = 2**20  # Excel's own limit
+
+
+def _place(path: Path, sheet: Any) -> str:
+    return f"{path}[{sheet.title}]"
+
+
+def _header(path: Path, sheet: Any, files: CorpusFiles) -> Header | UserError:
+    sheet.reset_dimensions()  # some writers state too small a size, which would hide rows
+    rows = sheet.iter_rows(max_row=ROWS_SEARCHED, values_only=True)
+    cells = [["" if value is None else str(value).strip() for value in row] for row in rows]
+    try:
+        return choose_header({"": cells}, files, _place(path, sheet))
+    except UserError as error:
+        return error
+
+
+def _corpus_sheets(path: Path, book: Any, files: CorpusFiles) -> dict[Any, Header]:
+    """The visible sheets with both sides; if there is none, those with a source."""
+    found = {sheet: _header(path, sheet, files) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+    headers = {sheet: header for sheet, header in found.items() if isinstance(header, Header)}
+    if not headers:
+        raise UserError("; ".join(map(str, list(found.values())[:3])) or f"{path}: no sheet is visible")
+    headers = {sheet: header for sheet, header in headers.items() if header.columns.is_full} or headers
+    if len(book.worksheets) > 1:
+        log.info("%s: reading the sheets %s", path, listed([sheet.title for sheet in headers]))
+    for sheet in book.worksheets:
+        if sheet not in headers:
+            cause = "it has no references" if isinstance(found.get(sheet), Header) else found.get(sheet, "it is hidden")
+            log.warning("%s is skipped: %s", _place(path, sheet), str(cause).removeprefix(f"{_place(path, sheet)}:"))
+    return headers
+
+
+def _value(cell: Any) -> Any:
+    from openpyxl.utils.escape import unescape
+
+    return unescape(cell.value).strip() if isinstance(cell.value, str) else "" if cell.value is None else cell.value
+
+
+def _sheet_rows(place: str, sheet: Any, header: Header) -> Iterator[Row]:
+    columns = header.columns
+    read = [at for at in columns[1:] if at is not None]
+    if header.line > 1:
+        log.info("%s: the header is row %d; the rows above it are skipped", place, header.line)
+    for number, cells in enumerate(sheet.iter_rows(header.line + 1, max_col=max(read) + 1), header.line + 1):
+        if number > _MOST_ROWS:
+            raise UserError(f"{place}: over the limit of {_MOST_ROWS:,} rows")
+        if all(cells[at].value is None for at in read):
+            continue
+        values: list[Any] = [""] * len(cells)
+        for at in read:
+            if cells[at].data_type == "e":
+                raise UserError(f"{place}:{number}: {columns.names[at]!r} holds the error {cells[at].value}, not text")
+            values[at] = str(_value(cells[at])) if at == columns.doc else _value(cells[at])  # an id may be a date
+        yield f"{place}:{number}", columns, values
+
+
+def _rows(path: Path, files: CorpusFiles) -> Iterator[Row]:
+    with path.open("rb") as file, naming_damage(path, "workbook"):
+        archive = ZipFile(file)
+        if "xl/workbook.xml" not in archive.namelist():
+            raise UserError(
+                f"{path} is a zip archive or a document, not an Excel workbook; unpack it, or save as .xlsx"
+            )
+        check_unpacked_size(path, sum(member.file_size for member in archive.infolist()))
+        require_extra(path, "excel", "openpyxl")
+        from openpyxl import load_workbook
+
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and the like, which it would not save
+        with closing(load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
+            size = 0  # a repeated text is stored once, so the archive's size does not bound this
+            for sheet, header in _corpus_sheets(path, book, files).items():
+                for where, columns, values in _sheet_rows(_place(path, sheet), sheet, header):
+                    check_unpacked_size(path, size := size + sum(map(len, map(str, values))) + len(values))
+                    yield where, columns, values
+
+
+def read_workbook(path: Path, files: CorpusFiles) -> Iterator[Segment]:
+    return segments_of(path, _rows(path, files), files)

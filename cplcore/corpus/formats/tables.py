@@ -1,0 +1,70 @@
+"""CSV and TSV, with a header or with columns given by number."""
+
+import csv
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from cplcore.corpus.formats.headers import ROWS_SEARCHED, Header, choose_header, possible_headers
+from cplcore.corpus.formats.quoting import read_cells, survey_quote_marks
+from cplcore.corpus.formats.rows import Row, segments_of
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.text import read_lines
+
+_SEPARATORS = "\t,;|"
+_LONGEST_HEADER = 10_000
+_TITLE_LINES = 3  # above the header of a file whose name does not promise one
+
+
+def _first_rows(path: Path, separator: str, count: int) -> list[list[str]]:
+    lines = (line[:_LONGEST_HEADER].replace("\r", " ") for line in islice(read_lines(path), count))
+    rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def tab_header(path: Path, files: CorpusFiles) -> Header | None:
+    """A header that names both sides, between tabs, with at most a title above it."""
+    headers = possible_headers({"\t": _first_rows(path, "\t", _TITLE_LINES + 1)}, files, path)
+    return next((header for header in headers if header.columns.is_full), None)
+
+
+def find_header(path: Path, files: CorpusFiles) -> Header:
+    return choose_header({one: _first_rows(path, one, ROWS_SEARCHED) for one in _SEPARATORS}, files, path)
+
+
+def _is_quoted(path: Path, header: Header) -> bool:
+    if header.separator != "\t" or (header.line and next(islice(read_lines(path), header.line - 1, None))[:1] == '"'):
+        return True
+    marks = survey_quote_marks(path, header.line, len(header.columns.names))
+    quoted = marks.span_cells or (not marks.in_text and (marks.doubled or marks.follow_commas))
+    marks.warn_of_reading(path, quoted)
+    return quoted
+
+
+def _rows(path: Path, header: Header, quoted: bool) -> Iterator[Row]:
+    columns, width, repeats = header.columns, header.width, 0
+    assert columns.src is not None
+    for number, cells in read_cells(path, header.line, header.separator, quoted):
+        cells = [cell.strip() for cell in cells]
+        if not any(cells):
+            continue
+        if header.line and [cells[0].lstrip("\ufeff"), *cells[1:]] == columns.names:  # tables joined by `cat`
+            repeats += 1
+            continue
+        # A row that ends early has an empty reference; one that is too long has its texts in the wrong columns.
+        if len(cells) <= columns.src or any(cells[width:]):
+            hint = f"; quote the texts that hold {header.separator!r}" if len(cells) > width else ""
+            first = "header" if header.line else "table"
+            raise UserError(f"{path}:{number}: {len(cells)} cells, but the {first} has {width}{hint}")
+        yield f"{path}:{number}", columns, cells + [""] * (width - len(cells))
+    if repeats:
+        log.info("%s: skipped %d repeats of the header", path, repeats)
+
+
+def read_table(path: Path, header: Header, files: CorpusFiles) -> Iterator[Segment]:
+    if header.line > 1:
+        log.info("%s: the header is line %d; the lines above it are skipped", path, header.line)
+    quoted = _is_quoted(path, header) if files.quoted is None else files.quoted
+    return segments_of(path, _rows(path, header, quoted), files)

@@ -1,0 +1,104 @@
+"""XML as a stream, through expat, within stated limits. No entity is ever defined, so none is expanded."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
+from xml.parsers import expat
+
+from cplcore.corpus.formats import SGML
+from cplcore.corpus.kinds import file_kind
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.opening import MAX_LINE
+from cplcore.runtime.text import MAX_NESTING, read_chunks, read_lines
+
+_Item = TypeVar("_Item")
+
+_SEG_TAG = re.compile(r"(</?seg\b[^<>]*>)", re.I)
+_BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[\da-fA-F]+);)")
+_ATTRIBUTE = re.compile(r"""="[^"]*"|='[^']*'|=([\w.:-]+)""")
+
+
+def _sgml_as_xml(path: Path) -> Iterator[str]:
+    """WMT's old SGML leaves & and < in its texts unescaped, and some attributes unquoted."""
+    in_segment = False
+    for line in read_lines(path):
+        parts = _SEG_TAG.split(_BARE_AMPERSAND.sub("&amp;", line))
+        for number, part in enumerate(parts):
+            if in_segment and number % 2 == 0:
+                parts[number] = part.replace("<", "&lt;").replace(">", "&gt;")
+            else:
+                parts[number] = _ATTRIBUTE.sub(lambda match: f'="{match[1]}"' if match[1] else match[0], part)
+                in_segment = number % 2 == 1 and part[1] != "/" and part[-2] != "/"
+        yield "".join(parts) + "\n"
+
+
+class XmlParser(ABC, Generic[_Item]):
+    """A subclass adds to `finished` as tags close, and collects a segment's text in `pieces` while that is a list."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.finished = path, list[_Item]()
+        self.pieces: list[str] | None = None
+        self._depth = self._since_tag = 0
+        self._expat = parser = expat.ParserCreate()
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler = self.text
+        parser.EntityDeclHandler = parser.SkippedEntityHandler = self._entity
+
+    def __iter__(self) -> Iterator[_Item]:
+        begun = False
+        for chunk in _sgml_as_xml(self.path) if file_kind(self.path) == SGML else read_chunks(self.path, 2**18):
+            if not begun and chunk.lstrip().startswith("<?"):  # XML allows nothing before its declaration
+                chunk = chunk.lstrip()
+            begun = True
+            yield from self._feed(chunk)
+        yield from self._feed("", last=True)
+
+    def _feed(self, text: str, last: bool = False) -> list[_Item]:
+        self._since_tag += len(text)
+        try:
+            self._expat.Parse(text, last)
+        except expat.ExpatError as error:
+            raise UserError(f"{self.path}:{error.lineno}: not valid XML: {expat.ErrorString(error.code)}") from None
+        if self._since_tag > MAX_LINE:
+            self.fail(f"an element is over the limit of {MAX_LINE:,} characters")
+        finished, self.finished = self.finished, []
+        return finished
+
+    @property
+    def line(self) -> int:
+        return self._expat.CurrentLineNumber
+
+    def fail(self, problem: str) -> NoReturn:
+        raise UserError(f"{self.path}:{self.line}: {problem}")
+
+    def _entity(self, name: str, *_: Any) -> None:
+        self.fail(f"the entity {name!r} is not one of XML's own, and is not expanded")
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            self.fail(f"nested over the limit of {MAX_NESTING} levels")
+        if self.pieces is None:
+            self._since_tag = 0
+        self.start(tag.lower(), {name.lower(): value for name, value in attributes.items()})
+
+    def _end(self, tag: str) -> None:
+        self._depth -= 1
+        self.end(tag.lower())
+
+    def text(self, text: str) -> None:
+        if self.pieces is not None:
+            self.pieces.append(text)
+
+    def take_text(self) -> str:
+        pieces, self.pieces = self.pieces or [], None
+        return "".join(pieces).strip()
+
+    @abstractmethod
+    def start(self, tag: str, attributes: dict[str, str]) -> None: ...
+
+    @abstractmethod
+    def end(self, tag: str) -> None: ...

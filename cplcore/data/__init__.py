@@ -1,1 +1,0 @@
-"""Corpora, prompts, tokens, records and pair selection."""

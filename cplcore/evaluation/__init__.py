@@ -1,0 +1,1 @@
+"""Metrics, significance, reranking and the report."""

@@ -1,0 +1,105 @@
+"""Evaluating a model: its translations under each condition, and its use of context."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cplcore.corpus.corpus import Corpus, Source, as_corpus
+from cplcore.decoding.generator import Generator
+from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
+from cplcore.evaluation.contrastive import read_contrastive
+from cplcore.evaluation.hypotheses import system_names
+from cplcore.evaluation.metrics.loading import MetricChoice
+from cplcore.evaluation.report.report import Report
+from cplcore.evaluation.reranking import by_probability, by_quality, quality_estimator, require_both
+from cplcore.evaluation.results import Evaluation
+from cplcore.evaluation.scorecard import Scorecard
+from cplcore.evaluation.scoring import finish_report, metric_choices
+from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings
+from cplcore.model.likelihood import answer_logprobs
+from cplcore.model.model import Model
+from cplcore.prompts.wording import conditions_for
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import write_lines
+from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.run_record import EVAL_FILES
+from cplcore.runtime.text import one_line
+
+
+def _write_outputs(card: Scorecard, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        write_lines(folder / f"{name}.txt", card.evaluation.outputs[name].texts)
+
+
+class _Translating:
+    def __init__(
+        self, model: Model, corpus: Corpus, metrics: Sequence[MetricChoice], settings: EvaluateSettings
+    ) -> None:
+        """Checks every input, and loads no weights."""
+        self.model, self.settings, self.generator = model, settings, Generator(model, settings)
+        self.card = Scorecard(corpus, metrics, settings, model.ranks, settings.cxmi)
+        self.conditions = conditions_for(corpus, settings)
+        if settings.rerank:
+            require_both(self.conditions, corpus)
+        if settings.cxmi and corpus[0].document is corpus[-1].document:
+            raise UserError(f"--cxmi needs two documents or more, for its control; {corpus.name} has fewer")
+        self.estimator = quality_estimator(settings, model.ranks) if "qe" in settings.rerank else None
+        self.files = [f"{name}.txt" for name in (*self.conditions, *settings.rerank)]
+
+    def run(self, folder: OutFolder) -> None:
+        model, card, journal, rerankings = self.model, self.card, folder.journal, self.settings.rerank
+        texts: dict[str, list[str]] = {}
+        cut_off: dict[str, list[bool]] = {}
+        for condition in self.conditions:
+            outputs = self.generator.translate(card.sentences, condition, journal)
+            texts[condition], cut_off[condition] = [one_line(o.text) for o in outputs], [o.cut_off for o in outputs]
+            card.add(condition, texts[condition], cut_off[condition])
+        folder.on_main(partial(_write_outputs, card, self.conditions))  # now, so that they outlive a metric that fails
+
+        if self.settings.cxmi:
+            rows = cxmi_statistics(card.sentences, model.prompter, partial(answer_logprobs, model, journal))
+            card.evaluation.cxmi = {context: card.mean(own) for context, own in rows.items()}
+        if "prob" in rerankings:
+            card.add_choice("prob", by_probability(model, card.sentences, texts, journal), cut_off)
+        model.residence.make_room()
+        if self.estimator:
+            card.add_choice("qe", by_quality(self.estimator, card.sentences, texts, journal), cut_off)
+        if "oracle" in rerankings:
+            card.score(card.evaluation.lead_metric, journal)
+            card.add_choice("oracle", card.oracle_choices(), cut_off)
+        folder.on_main(partial(_write_outputs, card, rerankings))
+        card.score_all(journal)
+
+
+def evaluate(
+    model: Model,
+    corpus: Source | None,
+    *,
+    metrics: MetricChoice | Sequence[MetricChoice] = DEFAULT_METRICS,
+    out: Out = None,
+    **options: Any,
+) -> Report:
+    """Translate under both conditions and score. The corpus may be None where there are `contrastive` sets."""
+    settings = EvaluateSettings.checked(options).with_defaults(model.prompting.languages)
+    with OutFolder.of(out, "eval", model.ranks) as folder:
+        test_sets = {
+            name.removesuffix(".json"): read_contrastive(path, *model.prompter.languages.values())
+            for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)
+        }
+        job = None
+        if corpus is not None:
+            job = _Translating(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
+        elif not test_sets or settings.rerank or settings.cxmi:
+            raise UserError("a corpus is required")
+        folder.claim([*EVAL_FILES, *(job.files if job else ())])
+        folder.recorded |= model.residence.check_kernels().record()
+
+        evaluation = job.card.evaluation if job else Evaluation()
+        likelihood = partial(answer_logprobs, model, folder.journal)
+        for name, items in test_sets.items():
+            evaluation.contrastive += contrastive_accuracy(name, items, settings, model.prompter, likelihood)
+        if job:
+            job.run(folder)
+        label = "/".join(Path(model.adapter.name if model.adapter else model.source.name).parts[-2:])
+        return finish_report(evaluation, label, folder, settings.model_dump(mode="json") | model.described)

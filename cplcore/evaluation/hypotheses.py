@@ -1,0 +1,126 @@
+"""What `cpl eval` reads beside a corpus: further references, and other systems' outputs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from cplcore.corpus.corpus import Corpus, Sentence, as_corpus, place_in_documents
+from cplcore.corpus.formats import JSON, SGML, XML
+from cplcore.corpus.formats.json_rows import read_json_outputs
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.opening import PARQUET
+from cplcore.runtime.text import read_lines
+
+_BETWEEN_DOCUMENTS = ("", "<d>")
+
+
+def _has_rows(path: Path) -> bool:
+    return file_kind(path) in (JSON, PARQUET)
+
+
+def _last_text(lines: Sequence[str]) -> int:
+    return max((number for number, line in enumerate(lines, 1) if line.strip()), default=0)
+
+
+def _without_source(paths: list[Path], docs: Path | None) -> list[Sentence]:
+    """The first reference as a corpus. A line that is blank or `<d>` in every file parts two documents."""
+    columns = [list(read_plain_lines(path)) for path in paths]
+    if docs:
+        paths, columns = [*paths, docs], [*columns, list(read_document_ids(docs))]
+    for path, lines in zip(paths, columns, strict=True):
+        if _last_text(lines) > len(columns[0]) or len(lines) < _last_text(columns[0]):
+            raise UserError(f"{path} has {len(lines)} lines, but {paths[0]} has {len(columns[0])}")
+    segments, breaks, parted = [], 0, False
+    for line, row in enumerate(zip_longest(*columns, fillvalue=""), 1):
+        if all(text.strip() in _BETWEEN_DOCUMENTS for text in row):
+            breaks += 1
+        elif docs and not row[-1]:
+            raise UserError(f"{docs}:{line}: no document id")
+        else:
+            segments.append(Segment(row[-1] if docs else str(breaks + 1), "", row[0], line))
+            parted = breaks > 0  # blank lines after the last segment part nothing
+    if not segments:
+        raise UserError(f"{paths[0]}: the file is empty")
+    return place_in_documents(s if parted or docs else s._replace(doc=None) for s in segments)
+
+
+def _aligned_lines(path: Path, sentences: Corpus) -> list[str]:
+    """A line for each sentence, from a file that has just those, or also the lines between the corpus's documents."""
+    lines, corpus = list(read_plain_lines(path)), sentences.name
+    if len(lines) == len(sentences):
+        return lines
+    wanted = [sentence.line for sentence in sentences if sentence.line]
+    originals = list(read_lines(corpus)) if wanted and isinstance(corpus, Path) else []
+    keeps_breaks, stray = bool(wanted) and len(lines) >= wanted[-1] and _last_text(lines) <= len(originals), None
+    if keeps_breaks:
+        between = sorted(set(range(1, _last_text(lines) + 1)) - set(wanted))
+        stray = next((n for n in between if lines[n - 1].strip() not in ("", originals[n - 1].strip())), None)
+        if not stray:
+            return [lines[line - 1] for line in wanted]
+    if _last_text(lines) <= len(sentences) < len(lines):
+        return lines[: len(sentences)]
+    if wanted and stray and stray < wanted[-1]:
+        raise UserError(f"{path}:{stray}: text on a line that parts two documents in {corpus}")
+    also = f" in {len(originals)} lines" if len(originals) > len(sentences) else ""
+    raise UserError(f"{path} has {len(lines)} lines, but {corpus} has {len(sentences)} segments{also}")
+
+
+def _aligned_rows(path: Path, sentences: Corpus) -> list[str]:
+    """By document where both files name theirs, and else in order."""
+    outputs, corpus = place_in_documents(read_json_outputs(path, sentences.files)), sentences.name
+    names_documents = sentences[0].doc is not None and (sentences.files.docs or sentences[0].line is None)
+    if names_documents and outputs and outputs[0].doc is not None:
+        by_name, docs = {output.name: output for output in outputs}, {sentence.doc for sentence in sentences}
+        if missing := next((sentence for sentence in sentences if sentence.name not in by_name), None):
+            raise UserError(f"{path} has no output for segment {missing.index + 1} of the document {missing.doc!r}")
+        # A second run of a document, `id~2`, is no other document.
+        if others := sum(docs.isdisjoint([one.doc, str(one.doc).rpartition("~")[0]]) for one in outputs):
+            log.warning("%s: skipped %d of %d rows, whose documents are not in %s", path, others, len(outputs), corpus)
+        if len(outputs) - others == len(sentences):
+            outputs = [by_name[sentence.name] for sentence in sentences]
+    if len(outputs) != len(sentences):
+        raise UserError(f"{path} has {len(outputs)} outputs, but {corpus} has {len(sentences)} segments")
+    for number, (sentence, output) in enumerate(zip(sentences, outputs, strict=True), 1):
+        if sentence.src and output.src and sentence.src.split() != output.src.split():
+            raise UserError(
+                f"{path}: segment {number} has the source {output.src[:40]!r}, which {corpus} has not there"
+            )
+    return [output.ref or "" for output in outputs]
+
+
+def read_aligned(path: Path, corpus: Corpus) -> list[str]:
+    """A system's output for each sentence."""
+    return _aligned_rows(path, corpus) if _has_rows(path) else _aligned_lines(path, corpus)
+
+
+def _further_reference(path: Path, corpus: Corpus) -> Sequence[str | None]:
+    if corpus.files.data and file_kind(corpus.files.data) in (XML, SGML):
+        return [sentence.ref for sentence in as_corpus(corpus.files.part(CorpusFiles, ref=path), {})]
+    return _aligned_lines(path, corpus)
+
+
+def read_test_set(files: CorpusFiles, further_references: Sequence[Path], outputs: Sequence[Path]) -> Corpus:
+    """Without a source file, the references and the outputs tell where the documents part."""
+    if files.data:
+        corpus = as_corpus(files, {})
+    else:
+        assert files.ref
+        in_lines = [files.ref, *further_references, *(path for path in outputs if not _has_rows(path))]
+        corpus = Corpus(_without_source(in_lines, files.docs), files)
+    corpus.further_references = [_further_reference(path, corpus) for path in further_references]
+    return corpus
+
+
+def system_names(paths: Sequence[Path]) -> list[str]:
+    """Each file's name; its whole path where two files share a name, and a number where a path is given again."""
+    owners, seen = Counter(path.name for path in set(paths)), Counter[Path]()
+    names = []
+    for path in paths:
+        seen[path] += 1
+        name = (path.name if owners[path.name] == 1 else str(path)).encode(errors="replace").decode()
+        names.append(name if seen[path] == 1 else f"{name} #{seen[path]}")
+    return names

@@ -1,0 +1,91 @@
+"""What every metric offers."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.journal import Journal
+
+Statistics = NDArray[np.float64]
+Scores = list[list[float]]
+
+
+class Metric(Protocol):
+    """Metrics inherit from this, for its defaults."""
+
+    name: str
+    signature: str  # all that a score depends on, besides the texts
+    is_journaled: bool = True  # not if it is quick, or if its signature could miss a change
+    higher_is_better: bool = True
+    needs_reference: bool = True
+    needs_source: bool = False
+    needs_documents: bool = False
+
+    def prepare(self, test_set: Sequence[Sentence]) -> None:
+        """See the whole, before `statistics` gets its parts."""
+        return
+
+    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
+        """A score from 0 to 1 for each candidate of each sentence."""
+        raise cannot_rank(self.name)
+
+    def score_parts(
+        self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]
+    ) -> tuple[dict[str, Scores], list[dict[str, int]]]:
+        """Those scores under this metric's name and each one's that it is made of, and each sentence's tallies."""
+        return {self.name: self.score_candidates(sentences, candidates)}, [{} for _ in sentences]
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        """[segments, k]: figures that add up over any set of segments, which is what resampling needs."""
+
+    def aggregate(self, sums: Statistics) -> float:
+        """The reported score of segments whose statistics add up to `sums` [k]. A 0 to 1 scale is times 100."""
+
+    def counts(self, sums: Statistics) -> dict[str, int]:
+        """What else the statistics tell, such as how many segments were too long."""
+        return {}
+
+    def release(self) -> None:
+        """Free the device's memory. The weights are loaded again when they are next needed."""
+        return
+
+
+class RatioMetric(Metric):
+    """A metric whose statistics are a sum, the count to divide it by, and then one column for each of `tallies`."""
+
+    scale = 100.0
+    tallies: tuple[str, ...] = ()
+
+    def aggregate(self, sums: Statistics) -> float:
+        """NaN where nothing was scored: any number would be taken for a result."""
+        return float(self.scale * sums[0] / sums[1]) if sums[1] else float("nan")
+
+    def counts(self, sums: Statistics) -> dict[str, int]:
+        return {name: round(count) for name, count in zip(self.tallies, sums[2:].tolist(), strict=True)}
+
+    def _table(self, rows: Sequence[Sequence[float]], width: int | None = None) -> Statistics:
+        return np.array(rows, np.float64).reshape(len(rows), width or 2 + len(self.tallies))
+
+
+def cannot_rank(name: str) -> UserError:
+    return UserError(f"the metric {name} is for reporting on a test set, and cannot rank single candidates")
+
+
+def journal_for(metric: Metric, journal: Journal) -> Journal:
+    return journal if metric.is_journaled else Journal(None, journal.ranks)
+
+
+def flattened(sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> tuple[list[Sentence], list[str]]:
+    """Each candidate beside its sentence."""
+    owners = [sentence for sentence, texts in zip(sentences, candidates, strict=True) for _ in texts]
+    return owners, [text for texts in candidates for text in texts]
+
+
+def regrouped(scores: Sequence[float], candidates: Sequence[Sequence[str]]) -> Scores:
+    """The reverse of `flattened`."""
+    remaining = iter(scores)
+    return [[next(remaining) for _ in texts] for texts in candidates]

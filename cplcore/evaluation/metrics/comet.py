@@ -1,0 +1,112 @@
+"""COMET, d-COMET, their mean, and the other models of unbabel-comet."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from importlib import metadata
+from itertools import islice
+
+import numpy as np
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, model_slot
+from cplcore.evaluation.metrics.base import RatioMetric, Scores, Statistics, flattened, regrouped
+from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
+from cplcore.evaluation.metrics.comet_model import CometModel, Embedded, Text, Triple
+from cplcore.evaluation.metrics.pretrained import files_digest
+from cplcore.evaluation.settings import MetricSettings
+from cplcore.runtime.devices import free_memory
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.ranks import Ranks
+
+CONTEXT_SENTENCES = {"paper": 2, "released": 5}
+_WINDOW = 2048  # candidates whose embeddings are held together
+_KEPT_EMBEDDINGS = 32768  # so that a test set's sources and references serve one system after another
+
+
+def _in_context(segment: str, earlier: Sequence[str], recipe: str) -> Text:
+    """The parts of `" </s> ".join([*earlier, segment])`, or of the released recipe, between their separators."""
+    if not earlier:
+        return Text((), segment)
+    first, *others = ["\n".join(earlier)] if recipe == "released" else earlier
+    return Text((f"{first} ", *(f" {text} " for text in others)), f" {segment}")
+
+
+class CometMetric(RatioMetric):
+    def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
+        self.name, self.device, self._recipe = name, ranks.device, settings.comet_context
+        self._with_context = name in COMET_WITH_CONTEXT
+        self._skip = settings.comet_skip if name == "d-comet" else 0
+        self._parts = ("comet", "d-comet") if name == "comet-mean" else (name,)
+        model = settings.metric_settings(name)["model"]
+        self._checkpoint = checkpoint = CometCheckpoint(name, model_slot(name), model)
+        if self._with_context and not (checkpoint.pools_by_average and checkpoint.reads_reference):
+            raise UserError(f"{name} needs a reference-based regression model with average pooling; {model} is none")
+        if name == "cometkiwi" and not checkpoint.can_go_without_reference:
+            raise UserError(f"cometkiwi is reference-free, but {model} needs references")
+        self.needs_reference = checkpoint.reads_reference and name != "cometkiwi"
+        self.needs_source = checkpoint.reads_source
+        self.tallies = ("over-long", "context cut") if self._with_context else ("over-long",)
+        self._known: dict[Text, Embedded] = {}
+        self._said_no_documents = False
+
+    @cached_property
+    def signature(self) -> str:  # type: ignore[override]
+        context = f"|context:{self._recipe}" * self._with_context + f"|skip:{self._skip}" * bool(self._skip)
+        model = f"model:{self._checkpoint.name}|weights:{files_digest(self._checkpoint.file)}"
+        model += f"|config:{files_digest(*self._checkpoint.setting_files)}"
+        return f"{self.name}|{model}{context}|unbabel-comet:{metadata.version('unbabel-comet')}"
+
+    @cached_property
+    def model(self) -> CometModel:
+        return CometModel(self._checkpoint, self.device)
+
+    def release(self) -> None:
+        self._known.clear()
+        if vars(self).pop("model", None):
+            free_memory(self.device)
+
+    def _triple(self, sentence: Sentence, output: str, part: str) -> Triple:
+        count = CONTEXT_SENTENCES[self._recipe] if part == "d-comet" else 0
+        earlier = list(islice(sentence.preceding(), count))[::-1]
+        references = [row.ref for row in earlier if row.ref and row.ref.strip()]
+        return Triple(
+            mt=_in_context(output, references, self._recipe),
+            src=_in_context(sentence.src, [row.src for row in earlier], self._recipe),
+            ref=_in_context(sentence.ref or "", references, self._recipe) if self.needs_reference else None,
+        )
+
+    def _score(self, sentences: Sequence[Sentence], outputs: Sequence[str], keep: bool) -> Statistics:
+        """[outputs, parts, 3]: the score, whether a segment is over-long, and whether context was cut."""
+        if self._with_context and not self._said_no_documents and any(s.doc is None for s in sentences):
+            self._said_no_documents = True
+            log.warning("the corpus has no documents, so d-COMET has no context and equals COMET")
+        pairs, scored = list(zip(sentences, outputs, strict=True)), []
+        for start in range(0, len(pairs), _WINDOW):
+            triples = [self._triple(*pair, part) for pair in pairs[start : start + _WINDOW] for part in self._parts]
+            if len(self._known) > _KEPT_EMBEDDINGS:
+                self._known.clear()
+            scored += self.model.score(triples, self._known if keep else {})
+        table = np.array(scored, np.float64).reshape(len(pairs), len(self._parts), 3)
+        if not np.isfinite(table).all():
+            raise UserError(f"{self._checkpoint.name} gave a score that is not a number; its weights may be damaged")
+        return table
+
+    def score_parts(
+        self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]
+    ) -> tuple[dict[str, Scores], list[dict[str, int]]]:
+        table = self._score(*flattened(sentences, candidates), keep=False)
+        columns = dict(zip(self._parts, table[:, :, 0].T, strict=True)) | {self.name: table[:, :, 0].mean(1)}
+        flags = {name: regrouped(table[:, :, 1 + n].max(1).tolist(), candidates) for n, name in enumerate(self.tallies)}
+        tallies = [{name: round(sum(own[n])) for name, own in flags.items()} for n in range(len(sentences))]
+        return {name: regrouped(column.tolist(), candidates) for name, column in columns.items()}, tallies
+
+    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
+        return self.score_parts(sentences, candidates)[0][self.name]
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        table = self._score(sentences, outputs, keep=True)
+        rows = np.column_stack(
+            [table[:, :, 0].mean(1), np.ones(len(table)), table[:, :, 1 : 1 + len(self.tallies)].max(1)]
+        )
+        rows[[sentence.doc is not None and sentence.index < self._skip for sentence in sentences]] = 0
+        return rows

@@ -1,0 +1,128 @@
+"""Running a COMET model without Lightning's trainer, which would start a process group of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
+from cplcore.evaluation.metrics.pretrained import fitting, length_batches, loading, padded
+
+_ESTIMATOR_ROWS = 1024
+
+
+class Text(NamedTuple):
+    """A segment, after the context that the encoder reads but the pooling leaves out. A separator ends each part."""
+
+    context: tuple[str, ...]
+    segment: str
+
+
+class Triple(NamedTuple):
+    mt: Text
+    src: Text
+    ref: Text | None
+
+
+class Verdict(NamedTuple):
+    score: float
+    over_long: bool  # a segment does not fit the encoder
+    context_cut: bool
+
+
+class Embedded(NamedTuple):
+    vector: Tensor
+    over_long: bool
+    context_cut: bool
+
+
+class CometModel:
+    def __init__(self, checkpoint: CometCheckpoint, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        with loading(checkpoint.name):
+            self.model = checkpoint.load().to(device)
+        self.tokenizer = self.model.encoder.tokenizer
+        self.room = self.model.encoder.max_positions - 4  # COMET's 510 tokens, less <s> and </s>
+
+    @torch.inference_mode()
+    def score(self, triples: Sequence[Triple], known: dict[Text, Embedded]) -> list[Verdict]:
+        """Equal triples get equal scores, to the last bit. `known` holds earlier embeddings, and gets the new ones."""
+        distinct = list(dict.fromkeys(triples))
+        if not distinct:
+            return []
+        with fitting(self.checkpoint.name):
+            found = self._by_parts(distinct, known) if self.checkpoint.pools_by_average else self._jointly(distinct)
+        scored = dict(zip(distinct, found, strict=True))
+        return [scored[triple] for triple in triples]
+
+    def _tokens(self, texts: Sequence[str]) -> dict[str, list[int]]:
+        distinct = list(dict.fromkeys(texts))
+        rows = self.tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"]
+        return dict(zip(distinct, rows, strict=True))
+
+    def _embed(self, texts: list[Text]) -> dict[Text, Embedded]:
+        # Part by part, as the tokenizer would split them: so we know where the segment starts, whatever it holds.
+        tokens = self._tokens([part for text in texts for part in (*text.context, text.segment)])
+        first, separator = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
+        rows, context_lengths, owners, flags = [], [], [], []
+        for number, text in enumerate(texts):
+            own = tokens[text.segment]
+            context = [token for part in text.context for token in (*tokens[part], separator)]
+            excess = max(0, len(context) + len(own) - self.room)
+            flags.append((len(own) > self.room, bool(context and excess)))
+            # An over-long segment is read in windows and pooled over all of them, so that none of it goes unseen.
+            for start in range(0, max(1, len(own)), self.room):
+                rows.append([first, *context[excess:], *own[start : start + self.room], separator])
+                context_lengths.append(len(context[excess:]))
+                owners.append(number)
+
+        sums, sizes = torch.zeros(len(texts), self.model.encoder.output_units), torch.zeros(len(texts), 1)
+        for batch in length_batches([len(row) for row in rows], self.device):
+            ids, mask = padded([rows[n] for n in batch], self.tokenizer.pad_token_id, self.device)
+            layers = self.model.encoder(ids, mask)["all_layers"]
+            mix = self.model.layerwise_attention
+            states = mix(layers, mask) if mix else layers[self.model.hparams.layer]
+            place = torch.arange(ids.shape[1], device=self.device)
+            context_ends = torch.tensor([context_lengths[n] for n in batch], device=self.device)
+            pooled = mask * ((place == 0) | (place > context_ends[:, None]))
+            # As in COMET, a "<pad>" in the text counts as a token but adds nothing.
+            weights = pooled * (ids != self.tokenizer.pad_token_id)
+            own_rows = torch.tensor([owners[n] for n in batch])
+            sums.index_add_(0, own_rows, (states * weights[..., None]).sum(1).cpu())
+            sizes.index_add_(0, own_rows, pooled.sum(1, keepdim=True).float().cpu())
+        return {text: Embedded(vector, *flag) for text, vector, flag in zip(texts, sums / sizes, flags, strict=True)}
+
+    def _estimate(self, mt: Tensor, src: Tensor, ref: Tensor | None = None) -> Tensor:
+        if ref is not None:
+            return self.model.estimate(src, mt, ref).score
+        return self.model.estimator(torch.cat((mt, src, mt * src, (mt - src).abs()), 1)).view(-1)
+
+    def _by_parts(self, triples: list[Triple], known: dict[Text, Embedded]) -> list[Verdict]:
+        """A regression model encodes its texts apart, so each distinct one is encoded once."""
+        if new := list(dict.fromkeys(text for triple in triples for text in triple if text and text not in known)):
+            known |= self._embed(new)
+        scored = []
+        for start in range(0, len(triples), _ESTIMATOR_ROWS):
+            rows = [[known[text] for text in triple if text] for triple in triples[start : start + _ESTIMATOR_ROWS]]
+            sides = [torch.stack([e.vector for e in side]).to(self.device) for side in zip(*rows, strict=True)]
+            for score, row in zip(self._estimate(*sides).tolist(), rows, strict=True):
+                scored.append(Verdict(score, any(e.over_long for e in row), any(e.context_cut for e in row)))
+        return scored
+
+    def _jointly(self, triples: list[Triple]) -> list[Verdict]:
+        """Any other model, through its own `predict_step`. It cuts what is too long, which we count."""
+        sides = ("mt", "src", "ref") if self.checkpoint.reads_source else ("mt", "ref")
+        samples = [{side: text.segment for side in sides if (text := getattr(triple, side))} for triple in triples]
+        tokens = self._tokens([text for sample in samples for text in sample.values()])
+        lengths = [[len(tokens[text]) for text in sample.values()] for sample in samples]
+        encoder, joined = self.model.encoder, self.checkpoint.kind in ("unified_metric", "xcomet_metric")
+        totals = [sum(own) + 2 + encoder.size_separator * (len(own) - 1) for own in lengths]
+        scored: list[Any] = [None] * len(samples)
+        for batch in length_batches(totals, self.device):
+            inputs = self.model.prepare_for_inference([samples[n] for n in batch])
+            prediction = self.model.predict_step(self.model.transfer_batch_to_device(inputs, self.device, 0))
+            for n, score in zip(batch, prediction.scores.tolist(), strict=True):
+                over_long = max(lengths[n]) > self.room or (joined and totals[n] > encoder.max_positions)
+                scored[n] = Verdict(score, over_long, False)
+        return scored

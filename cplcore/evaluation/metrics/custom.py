@@ -1,0 +1,99 @@
+"""A user's own scoring function: given, or named as `package.module:function` or `path/to/file.py:function`."""
+
+import importlib
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.evaluation.metrics.base import RatioMetric, Scores, Statistics, flattened, regrouped
+from cplcore.evaluation.metrics.own_imports import own_imports
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
+
+
+def _import(where: str) -> ModuleType:
+    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if file and not file.is_file():
+        raise UserError(f"{where}: no such file")
+    # The installed command, unlike `python sample.py`, has no folder of the user's on its path.
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    if not file:
+        return importlib.import_module(where)
+    # Under a name of its own, since the file may be called metrics.py or comet.py.
+    name = f"cpl_metric_{file_digest(file)}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def _source_signature(module: ModuleType) -> str:
+    if not (name := getattr(module, "__file__", None)):
+        return "file:none"
+    file = Path(name).absolute()
+    root = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]
+    imports = [file_digest(path) for path in own_imports(file, root)] if file.suffix == ".py" else []
+    return f"file:{file_digest(file)[:12]}" + f"|imports:{digest(imports)[:12]}" * bool(imports)
+
+
+class FunctionMetric(RatioMetric):
+    """`function(sources, outputs, references)` takes three lists of one length, and returns as many scores."""
+
+    def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
+        # A function in memory may change with no trace in any file.
+        self.name, self.signature, self.is_journaled = name, f"function:{name}", function is None
+        self._function = self._find() if function is None else function
+        self.needs_reference = getattr(self._function, "needs_reference", True)
+        self.needs_source = getattr(self._function, "needs_source", False)
+
+    def _find(self) -> Callable[..., Any]:
+        where, _, attribute = self.name.rpartition(":")
+        with self._users_code():
+            module = _import(where)
+            self.signature += f"|{_source_signature(module)}"
+        if not callable(function := getattr(module, attribute, None)):
+            raise UserError(f"metric {self.name}: no such function{did_you_mean(attribute, dir(module))}")
+        return function
+
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            is_theirs = place.filename != __file__ and not place.filename.startswith("<")
+            at = f"{place.filename}:{place.lineno}: " if is_theirs else ""
+            raise UserError(f"metric {self.name}: {at}{type(error).__name__}: {error}") from None
+
+    def _scores(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[float]:
+        if not outputs:
+            return []
+        with self._users_code():
+            returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences])
+            scores = [float(score) for score in returned]
+        if len(scores) != len(outputs):
+            raise UserError(f"metric {self.name}: it returned {len(scores)} scores for {len(outputs)} outputs")
+        for sentence, score in zip(sentences, scores, strict=True):
+            if not math.isfinite(score):
+                raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
+        return scores
+
+    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
+        return regrouped(self._scores(*flattened(sentences, candidates)), candidates)
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        scored = [n for n, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
+        scores = dict(
+            zip(scored, self._scores([sentences[n] for n in scored], [outputs[n] for n in scored]), strict=True)
+        )
+        return self._table([(scores.get(n, 0), n in scores) for n in range(len(sentences))])

@@ -1,0 +1,87 @@
+"""BLEU and chrF, by sacrebleu."""
+
+import copy
+from collections.abc import Sequence
+from http.client import HTTPException
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.tokenizers import tokenizer_spm
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.languages import language_code
+from cplcore.evaluation.metrics.base import Metric, Statistics
+from cplcore.evaluation.settings import MetricSettings
+from cplcore.prompts.sentencepiece_model import is_whole_model
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.ranks import Ranks
+
+
+def _require_whole_download(tokenizer: str | None) -> None:
+    """sacrebleu downloads a tokenizer's model straight to its final name, and trusts whatever lies there."""
+    if model := tokenizer_spm.SPM_MODELS.get(tokenizer or ""):
+        path = Path(tokenizer_spm.SACREBLEU_DIR, "models", model["url"].rpartition("/")[2])
+        if path.is_file() and not is_whole_model(path):
+            raise UserError(f"{path}: the {tokenizer} model is damaged or half downloaded; delete it and run again")
+
+
+def _bleu(tgt_lang: str, tokenizer: str | None) -> BLEU:
+    if tokenizer and tokenizer not in BLEU.TOKENIZERS:
+        hint = did_you_mean(tokenizer, BLEU.TOKENIZERS)
+        raise UserError(f"unknown BLEU tokenizer {tokenizer!r}{hint}; known: {', '.join(BLEU.TOKENIZERS)}")
+    if not (tokenizer or tgt_lang):
+        raise UserError("--tgt-lang is required, to choose BLEU's tokenizer")
+    try:
+        return BLEU(trg_lang=tgt_lang and language_code(tgt_lang), tokenize=tokenizer)
+    except RuntimeError as error:  # Japanese and Korean need an extra, which the message names
+        raise UserError(" ".join(str(error).split())) from None
+    except (OSError, HTTPException) as error:
+        raise UserError(f"sacrebleu cannot download the model of its {tokenizer} tokenizer: {error}") from None
+    finally:
+        _require_whole_download(tokenizer)
+
+
+def _references(sentence: Sentence) -> list[str]:
+    return [text for text in (sentence.ref, *sentence.segment.more_refs) if text]
+
+
+class SurfaceMetric(Metric):
+    is_journaled = False
+
+    def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
+        self.name = name
+        self._corpus = (
+            _bleu(settings.tgt_lang or "", settings.bleu_tokenizer)
+            if name == "bleu"
+            else CHRF(word_order=2 if name == "chrf++" else 0)
+        )
+        self._sentence = copy.copy(self._corpus)
+        if isinstance(self._sentence, BLEU):
+            self._sentence.effective_order = True
+        self._cached_references: list[list[str]] = []
+        self.prepare([])
+
+    def prepare(self, test_set: Sequence[Sentence]) -> None:
+        counts = {len(_references(sentence)) for sentence in test_set} - {0} or {1}
+        # For the signature, in which -1 is "var"; sacrebleu sets it only when it scores.
+        self._corpus.num_refs = min(counts) if len(counts) == 1 else -1
+        self.signature = str(self._corpus.get_signature())
+
+    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> list[list[float]]:
+        return [
+            [self._sentence.sentence_score(text, [sentence.ref or ""]).score / 100 for text in texts]
+            for sentence, texts in zip(sentences, candidates, strict=True)
+        ]
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        references = [_references(sentence) or [""] for sentence in sentences]
+        if references != self._cached_references:  # systems are scored in turn on the same sentences
+            streams: Any = list(zip_longest(*references))  # None is sacrebleu's missing reference
+            self._cached_references, self._corpus._ref_cache = references, self._corpus._cache_references(streams)
+        return np.array(self._corpus._extract_corpus_statistics(outputs, None), np.float64)
+
+    def aggregate(self, sums: Statistics) -> float:
+        return self._corpus._compute_score_from_stats(sums.tolist()).score

@@ -1,0 +1,95 @@
+"""report.html: one file, which loads nothing."""
+
+import base64
+import hashlib
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+from numpy.typing import NDArray
+
+from cplcore import __version__
+from cplcore.evaluation.report.charts import HEIGHT, WIDTH, Chart, histogram
+from cplcore.evaluation.report.formats import Table
+from cplcore.evaluation.report.tables import Entry
+from cplcore.evaluation.results import Evaluation
+
+
+class Contrast(NamedTuple):
+    """Two outputs for one corpus."""
+
+    title: str
+    evaluation: Evaluation
+    first: Entry
+    second: Entry
+    gains: NDArray[np.float64]  # of the second over the first, for each segment
+    bins: dict[str, int]
+
+    @property
+    def metric(self) -> str:
+        return self.evaluation.lead_metric
+
+    def differing(self) -> list[int]:
+        """The scored segments whose two texts differ, the largest difference first."""
+        first, second = self.first.output.texts, self.second.output.texts
+        order = np.argsort(-np.abs(self.gains), kind="stable").tolist()
+        return [number for number in order if first[number] != second[number] and np.isfinite(self.gains[number])]
+
+
+def _sentence_data(contrasts: Sequence[Contrast]) -> dict[str, Any]:
+    """What page.js reads. Systems share their corpus and their baseline, so each column of texts is stored once."""
+    columns: dict[tuple[str | None, ...], int] = {}
+    comparisons = []
+    for contrast in contrasts:
+        evaluation, first, second = contrast.evaluation, contrast.first, contrast.second
+        texts: dict[str, Sequence[str | None]] = {
+            "docs": evaluation.docs,
+            "sources": evaluation.sources,
+            "references": evaluation.references,
+            "first": first.output.texts,
+            "second": second.output.texts,
+        }
+        comparisons.append(
+            {
+                "columns": {name: columns.setdefault(tuple(own), len(columns)) for name, own in texts.items()},
+                "names": [first.key or first.name, second.key or second.name],
+                "metric": contrast.metric,
+                "rows": [[number, round(contrast.gains[number], 2)] for number in contrast.differing()],
+            }
+        )
+    return {"columns": list(columns), "comparisons": comparisons}
+
+
+def _asset(name: str) -> str:
+    return (files("cplcore.evaluation.report") / "templates" / name).read_text(encoding="utf-8")
+
+
+def render_page(
+    tables: Sequence[Table],
+    contrasts: Sequence[Contrast],
+    curves: Sequence[Chart],
+    systems: Mapping[str, Any],
+    note: str,
+) -> str:
+    """`systems` is as in scores.json."""
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    script = _asset("page.js")
+    signatures = ((metric, figures.get("signature", "")) for own in systems.values() for metric, figures in own.items())
+    return environment.from_string(_asset("page.html")).render(
+        note=note,
+        tables=tables,
+        histograms=[histogram(c.title, f"gain in {c.metric}", c.gains[c.differing()]) for c in contrasts],
+        curves=curves,
+        contrasts=contrasts,
+        sentences=_sentence_data(contrasts),
+        signatures=list(dict.fromkeys(signatures)),
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        width=WIDTH,
+        height=HEIGHT,
+        version=__version__,
+    )

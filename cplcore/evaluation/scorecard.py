@@ -1,0 +1,169 @@
+"""The outputs for one test set, scored metric by metric."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from cplcore.corpus.corpus import Corpus, Sentence, with_references
+from cplcore.evaluation.comparison import chosen, defect, prefers_second
+from cplcore.evaluation.metrics.base import Metric, Statistics, journal_for
+from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_name
+from cplcore.evaluation.results import Estimate, Evaluation, Output
+from cplcore.evaluation.settings import ScoreSettings
+from cplcore.evaluation.significance import Bootstrap, ratio
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.files import digest
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.ranks import Ranks
+
+_CHUNK_SEGMENTS = 256
+_FEW_DOCUMENTS = 10
+
+
+def _chunks(sentences: Sequence[Sentence]) -> list[slice]:
+    """Whole documents, because a metric may look at a segment's neighbours."""
+    starts = [0]
+    for number, sentence in enumerate(sentences):
+        if number - starts[-1] >= _CHUNK_SEGMENTS and (sentence.doc is None or sentence.index == 0):
+            starts.append(number)
+    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(sentences)], strict=True)]
+
+
+def statistics_of(
+    name: str, metric: Metric, sentences: Sequence[Sentence], outputs: Sequence[Sequence[str]], journal: Journal
+) -> list[Statistics]:
+    """Each output's rows. The work is spread over the ranks, and resumes."""
+    chunks = _chunks(sentences)
+
+    def work(numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        for number in numbers:
+            texts = [tuple(output[chunks[number]]) for output in outputs]
+            rows = {own: metric.statistics(sentences[chunks[number]], own).tolist() for own in dict.fromkeys(texts)}
+            yield number, [rows[own] for own in texts]
+
+    def key(chunk: slice) -> str:
+        texts = [
+            (sentence.doc, sentence.src, sentence.ref, *sentence.segment.more_refs) for sentence in sentences[chunk]
+        ]
+        return digest([name, metric.signature, texts, [output[chunk] for output in outputs]])
+
+    results = journal_for(metric, journal).map([key(chunk) for chunk in chunks], work, name, "chunk")
+    return [np.concatenate(parts, dtype=np.float64) for parts in zip(*results, strict=True)]
+
+
+def merits(metric: Metric, rows: Statistics) -> Statistics:
+    """Each segment's own score, with the sign that makes higher better."""
+    return np.array([metric.aggregate(row) for row in rows]) * (1 if metric.higher_is_better else -1)
+
+
+def _with_references_in_use(corpus: Corpus, all_references: bool) -> list[Sentence]:
+    """A blank reference is none: as the nearest in length to a short output, it would cancel BLEU's brevity penalty."""
+    rows = []
+    for sentence, *further in zip(corpus, *corpus.further_references, strict=True):
+        texts = sentence.ref, *(sentence.segment.more_refs if all_references else ()), *further
+        rows.append([text for text in texts if text and text.strip()])
+    sentences = with_references(corpus, [own[0] if own else None for own in rows])
+    for sentence, own in zip(sentences, rows, strict=True):
+        sentence.document[sentence.index] = sentence.segment._replace(more_refs=tuple(own[1:]))
+    return sentences
+
+
+def _counted_segments(sentences: Sequence[Sentence]) -> list[int]:
+    """Those with a reference; all, in a corpus that has none."""
+    counted = [number for number, sentence in enumerate(sentences) if sentence.ref is not None]
+    if counted and (missing := len(sentences) - len(counted)):
+        log.warning("%d of %d segments have no reference, and are not scored", missing, len(sentences))
+    return counted or list(range(len(sentences)))
+
+
+class Scorecard:
+    def __init__(
+        self, corpus: Corpus, choices: Sequence[MetricChoice], settings: ScoreSettings, ranks: Ranks, cxmi: bool = False
+    ) -> None:
+        """Checks that the metrics can be had, and can score this corpus."""
+        self.metrics = metrics = {metric_name(own): load_metric(own, settings, ranks) for own in choices}
+        if len(metrics) < len(set(choices)) or not metrics:
+            raise UserError("give at least one metric, and each function a name of its own")
+        self.sentences = sentences = _with_references_in_use(corpus, settings.all_references)
+        self._has_sources = corpus.has_sources
+        needs_reference = cxmi or any(metric.needs_reference for metric in metrics.values())
+        if needs_reference and all(sentence.ref is None for sentence in sentences):
+            corpus.require_references()
+            raise UserError(f"{corpus.files.ref or corpus.name}: every reference is blank")
+        for name, metric in metrics.items():
+            if metric.needs_source and not corpus.has_sources:
+                raise UserError(f"the metric {name} needs the source text; give it with --data")
+            if metric.needs_documents and any(sentence.doc is None for sentence in sentences):
+                raise UserError(f"{name} compares the sentences of a document, and there are none; give --docs")
+            metric.prepare(sentences)
+        self.counted = _counted_segments(sentences)
+        docs = [sentences[number].doc for number in self.counted]
+        by_document = len(set(docs)) > 1
+        if by_document and len(set(docs)) < _FEW_DOCUMENTS:
+            log.warning("with only %d documents, the intervals and tests are rough", len(set(docs)))
+        texts = [(s.src, s.ref, *s.segment.more_refs) for s in (sentences[number] for number in self.counted)]
+        test_data = list(zip(*zip_longest(*texts), strict=True))  # padded to one width, as stored results hash it
+        self.bootstrap = Bootstrap(docs if by_document else self.counted, settings.resamples, test_data)
+        units = "documents" if by_document else "segments, for want of documents"
+        self.evaluation = Evaluation(
+            resampling=f"{settings.resamples} resamples of {self.bootstrap.size} {units}",
+            # COMET as in the paper; BLEU is the poorest judge of a single sentence.
+            lead_metric=next(name for name in ("comet", "chrf", *metrics) if name in metrics),
+            lower_is_better=[name for name, own in metrics.items() if not own.higher_is_better],
+            docs=[sentence.doc for sentence in sentences],
+            sources=[sentence.src for sentence in sentences],
+            references=[sentence.ref for sentence in sentences],
+        )
+
+    def add(self, name: str, texts: Sequence[str], cut_off: Sequence[bool] | None = None) -> None:
+        """Only a model's own outputs say whether they were cut off."""
+        has_source = self._has_sources
+        defects = [
+            defect(text, sentence.src if has_source else None, sentence.ref)
+            for sentence, text in zip(self.sentences, texts, strict=True)
+            if sentence.src.strip() or not has_source
+        ]
+        counts = {"empty": defects.count("empty")} | ({"copied": defects.count("copied")} if has_source else {})
+        self.evaluation.outputs[name] = Output(texts=list(texts), counts=counts)
+        if cut_off is not None:
+            self.evaluation.outputs[name].counts["cut off"] = sum(cut_off)
+
+    def add_choice(self, name: str, choices: Sequence[bool], cut_off: Mapping[str, Sequence[bool]]) -> None:
+        """A reranking: `choices` says where the ctx output replaces the sent one."""
+        sent, ctx = (self.evaluation.outputs[condition].texts for condition in ("sent", "ctx"))
+        self.add(name, chosen(sent, ctx, choices), chosen(cut_off["sent"], cut_off["ctx"], choices))
+        changed = (choice and a != b for choice, a, b in zip(choices, sent, ctx, strict=True))
+        self.evaluation.outputs[name].counts["taken from ctx"] = sum(changed)
+
+    def oracle_choices(self) -> list[bool]:
+        sent, ctx = (self.evaluation.outputs[condition].segment_merits for condition in ("sent", "ctx"))
+        return prefers_second(sent, ctx)
+
+    def score(self, name: str, journal: Journal) -> None:
+        """Score, by one metric, the outputs that it has not scored yet."""
+        metric = self.metrics[name]
+        outputs = [output for output in self.evaluation.outputs.values() if name not in output.scores]
+        if not outputs:
+            return
+        all_rows = statistics_of(name, metric, self.sentences, [output.texts for output in outputs], journal)
+        for output, rows in zip(outputs, all_rows, strict=True):
+            output.scores[name] = self.bootstrap.estimate(rows[self.counted], metric.aggregate, metric.signature)
+            output.counts |= {f"{name}: {what}": n for what, n in metric.counts(rows[self.counted].sum(0)).items()}
+            if name == self.evaluation.lead_metric:
+                own = np.full(len(rows), np.nan)
+                own[self.counted] = merits(metric, rows[self.counted])
+                output.segment_merits = own.tolist()
+
+    def score_all(self, journal: Journal) -> None:
+        # The lead metric first, as its model may be loaded already.
+        for name in sorted(self.metrics, key=lambda name: name != self.evaluation.lead_metric):
+            self.score(name, journal)
+            self.metrics[name].release()
+        for output in self.evaluation.outputs.values():
+            output.scores = {name: output.scores[name] for name in self.metrics}
+
+    def mean(self, rows: Statistics) -> Estimate:
+        """Of rows that hold a sum and a count for each sentence."""
+        return self.bootstrap.estimate(rows[self.counted], ratio)

@@ -1,0 +1,103 @@
+"""What scores depend on, and what an evaluation measures."""
+
+import os
+from contextlib import suppress
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import field_validator
+
+from cplcore.corpus.settings import Languages
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, DEFAULT_MODELS, model_slot
+from cplcore.prompts.settings import CONDITIONS
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.settings import Count, Files, Names, Preset, PresetSettings, flag, option
+
+DEFAULT_METRICS = ("bleu", "chrf")
+RERANKINGS = ("prob", "qe", "oracle")
+
+
+class MetricModels(PresetSettings, Languages):
+    """Metrics"""
+
+    metric_models: Names = option([], "other models for metrics, as METRIC=MODEL: a hub name or a local checkpoint")
+    comet_context: Preset = option("paper", "d-COMET's context: 2 sentences as in the paper, or 5 as released")
+
+    @field_validator("metric_models")
+    @classmethod
+    def _check_models(cls, entries: list[str]) -> list[str]:
+        for entry in entries:
+            name, _, model = entry.partition("=")
+            if name not in DEFAULT_MODELS or not model:
+                hint = "" if name in DEFAULT_MODELS else did_you_mean(name, DEFAULT_MODELS)
+                raise ValueError(f"expected METRIC=MODEL with one of {', '.join(DEFAULT_MODELS)}{hint}")
+        return entries
+
+    def metric_settings(self, name: str, with_defaults: bool = True) -> dict[str, str]:
+        """The settings that bear on the metric `name`: all of them, or those alone that the user gave."""
+        models = (DEFAULT_MODELS if with_defaults else {}) | dict(entry.split("=", 1) for entry in self.metric_models)
+        settings = {}
+        if model := models.get(model_slot(name)):
+            settings["model"] = os.path.expanduser(model)  # the shell leaves a ~ after = alone
+        if name in COMET_WITH_CONTEXT and (with_defaults or "comet_context" in self.model_fields_set):
+            settings["context"] = self.comet_context
+        return settings
+
+
+class MetricSettings(MetricModels):
+    """Metrics"""
+
+    bleu_tokenizer: str | None = option(None, "one of sacrebleu's, such as flores200 (default: by --tgt-lang)")
+    comet_skip: Count = option(
+        0, "leave each document's first N sentences out of d-COMET's mean (the authors: 5)", ge=0
+    )
+    judge_url: str | None = option(
+        None, "the LLM judge's OpenAI-compatible endpoint; its key is read from CPL_JUDGE_KEY"
+    )
+
+    def language(self, option: Literal["src_lang", "tgt_lang"], metric: str) -> str:
+        if not (spelling := getattr(self, option)):
+            raise UserError(f"the metric {metric} needs {flag(option)}")
+        return spelling
+
+    def _check(self) -> None:
+        # Here, and not on the field, whose error would repeat the address with whatever secret it holds.
+        with suppress(ValueError):
+            url = urlsplit(self.judge_url or "http://unused")
+            if (
+                url.scheme in ("http", "https")
+                and url.hostname
+                and url.port != 0
+                and not ("@" in url.netloc or url.query)
+            ):
+                return
+        raise UserError("--judge-url takes http(s)://HOST[:PORT]/PATH alone; a key belongs in CPL_JUDGE_KEY")
+
+
+class ScoreSettings(MetricSettings):
+    """Metrics"""
+
+    all_references: bool = option(False, "BLEU and chrF use every reference that --data holds, not only the first")
+    resamples: int = option(1000, "bootstrap resamples behind the intervals and tests", ge=100, le=100_000)
+
+
+class QualitySettings(MetricModels):
+    """Metrics"""
+
+    qe_metric: str = option("cometkiwi", "the reference-free metric behind --rerank qe")
+
+
+class EvaluateSettings(ScoreSettings, QualitySettings, DecodeSettings):
+    """A model's use of context"""
+
+    rerank: Names = option([], f"also choose between the two conditions' outputs, by any of: {', '.join(RERANKINGS)}")
+    cxmi: bool = option(False, "measure how much context raises the references' probability")
+    contrastive: Files = option([], "contrastive sets: the JSON files of DiscEvalMT, ContraPro or Voita et al.")
+
+    def _check(self) -> None:
+        for name in self.rerank:
+            if name not in RERANKINGS:
+                raise UserError(f"--rerank takes {', '.join(RERANKINGS)}, not {name!r}{did_you_mean(name, RERANKINGS)}")
+        if (self.rerank or self.cxmi) and self.condition in CONDITIONS:
+            raise UserError("--rerank and --cxmi compare the two conditions; leave out --condition")

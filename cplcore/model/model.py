@@ -1,0 +1,106 @@
+"""A model that is loaded once, and then trained, decoded and evaluated, with one adapter after another."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from cplcore.corpus.languages import require_two_languages
+from cplcore.model.adapter import WEIGHTS_FILE, Adapter, read_adapter
+from cplcore.model.backends import start_interpreter
+from cplcore.model.config import ModelConfig
+from cplcore.model.notes import NOTES_FILE
+from cplcore.model.residence import Residence
+from cplcore.model.settings import ModelSettings
+from cplcore.model.source import ModelSource
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.wording import Prompter
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import digest
+from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.settings import StrPath
+
+
+class Model:
+    """A checkpoint, from a folder or the hub, and its adapter. The weights are read when they are first needed.
+
+    `options` are the commands' options for the model and its prompts, such as `dtype` and `src_lang`. Without
+    `keep_loaded`, the weights make room whenever a metric is about to score. Its attributes are not public.
+    """
+
+    def __init__(
+        self,
+        model: StrPath,
+        adapter: StrPath | None = None,
+        *,
+        ranks: Ranks | None = None,
+        keep_loaded: bool = True,
+        **options: Any,
+    ) -> None:
+        self.settings = settings = ModelSettings.checked(options | {"model": os.fspath(model)})
+        self.ranks = ranks = ranks or Ranks(settings.device)
+        if settings.device not in ("auto", ranks.device.type):
+            raise UserError(
+                f"the ranks are on {ranks.device.type}, not {settings.device}; give the device to join_ranks"
+            )
+        start_interpreter(settings.backend, ranks.device)
+        self.residence = Residence(ModelSource(settings.model, settings.revision), settings, ranks, keep_loaded)
+        self.use_adapter(adapter)
+
+    def use_adapter(self, adapter: StrPath | Adapter | None) -> None:
+        """Change to the adapter in a folder or on the hub, or go without one. The base model stays loaded."""
+        if isinstance(adapter, str | os.PathLike):
+            adapter = read_adapter(os.fspath(adapter), self.source.config) if adapter else None
+        recorded = self.source.notes.prompting | (adapter.notes.prompting if adapter else {})
+        prompting = self.settings.part(PromptSettings).with_defaults(recorded)
+        if self.settings.languages:  # one may be the user's and the other the adapter's
+            require_two_languages(prompting.src_lang, prompting.tgt_lang)
+        self.tokenizer: ChatTokenizer = self.source.tokenizer(prompting.chat_template)
+        self.residence.adapter, self.recorded_prompting, self.prompting = adapter, recorded, prompting
+        self.prompter = Prompter(prompting, self.tokenizer)
+
+    def save(self, folder: StrPath) -> None:
+        """Write the adapter in PEFT's format, to a new folder or over one of ours. Every rank must call this."""
+        path = Path(folder).resolve()
+        if not (adapter := self.adapter):
+            raise UserError("this model has no adapter to save")
+        is_ours = all((path / name).is_file() for name in (NOTES_FILE, WEIGHTS_FILE))
+        if self.ranks.on_main(lambda: path.exists() and not is_ours and any(path.iterdir())):
+            raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
+        with self.ranks.atomic_folder(path, keep_others=True) as partial:
+            self.ranks.on_main(lambda: adapter.write(partial))
+
+    @property
+    def source(self) -> ModelSource:
+        return self.residence.source
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.residence.adapter
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For run.json."""
+        return {"model": self.source.name, "adapter": self.adapter and self.adapter.name, **dict(self.prompting)}
+
+    @property
+    def fingerprints(self) -> dict[str, str | None]:
+        """What format 1 knew a model by."""
+        return {
+            "model": self.residence.weights.fingerprint,
+            "adapter": self.adapter.fingerprint if self.adapter else None,
+        }
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that decides the model's outputs, but for their rounding."""
+        weights = self.residence.weights
+        # Without defaults, so that a field which a later release adds leaves stored runs their identity.
+        config = TypeAdapter(ModelConfig).dump_python(weights.config, exclude_defaults=True)
+        return digest([self.fingerprints, weights.identity, config, self.tokenizer.identity])
+
+    @property
+    def journal_key(self) -> str:
+        return digest([self.identity, str(self.residence.dtype)])

@@ -1,1 +1,0 @@
-"""Every option, defined once. Flags, `--config` files and recipes are all read against these classes."""

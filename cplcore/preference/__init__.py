@@ -1,0 +1,1 @@
+"""Candidates, their selection, and pair files."""

@@ -1,0 +1,138 @@
+"""A metric's scores of candidates: computed over the ranks, or taken from their file."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from cplcore.corpus.corpus import Sentence, place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.settings import Languages
+from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
+from cplcore.evaluation.metrics.base import Metric, journal_for
+from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_version
+from cplcore.evaluation.settings import MetricModels, MetricSettings
+from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, stored
+from cplcore.runtime import ledger
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.files import digest
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.out_folder import OutFolder
+
+# Sentences that are scored together: enough to fill batches, and few enough to lose to a kill.
+SCORED_TOGETHER = {"cpu": 16, "cuda": 96}
+
+
+def try_metric(metric: Metric, sentence: Sentence) -> None:
+    """Score once: whatever is wrong with the metric shows now, not after hours of sampling."""
+    metric.score_candidates([sentence], [[sentence.ref or sentence.src]])
+
+
+def score_sentences(
+    metric: Metric, sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], journal: Journal
+) -> list[dict[str, Any]]:
+    """For each sentence, `scores` of its candidates by metric, and `tallies`."""
+    keys = []
+    for _, numbers in groupby(range(len(sentences)), key=lambda number: id(sentences[number].document)):
+        own = list(numbers)
+        document = digest(
+            [metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in sentences[own[0]].document]]
+        )
+        keys += [digest([document, sentences[number].index, texts[number]]) for number in own]
+
+    def work(numbers: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+        size = SCORED_TOGETHER[journal.ranks.device.type]
+        for start in range(0, len(numbers), size):
+            batch = numbers[start : start + size]
+            parts, tallies = metric.score_parts([sentences[n] for n in batch], [texts[n] for n in batch])
+            for place, number in enumerate(batch):
+                yield number, {"scores": {part: own[place] for part, own in parts.items()}, "tallies": tallies[place]}
+
+    results = journal_for(metric, journal).map(keys, work, f"score ({metric.name})", "sentence")
+    metric.release()
+    return results
+
+
+def store_with_scores(
+    records: Iterable[CandidateSet], results: list[dict[str, Any]], name: str, settings: MetricModels, folder: OutFolder
+) -> list[CandidateSet] | Records[CandidateSet]:
+    """`results` are those of `score_sentences`, by the metric `name`."""
+
+    def scored() -> Iterator[CandidateSet]:
+        version = metric_version(name, settings.metric_settings(name))
+        for record, result in zip(records, results, strict=True):
+            for part, scores in result["scores"].items():
+                if scored_with := settings.metric_settings(part) | version:
+                    record.scored_with[part] = scored_with
+                for candidate, value in zip(record.candidates, scores, strict=True):
+                    candidate.scores[part] = value
+            yield record.ranked_by(name)
+
+    def remove_pairs(path: Path) -> None:
+        ledger.require_ours(path / PAIRS_FILE)
+        (path / PAIRS_FILE).unlink(missing_ok=True)  # they belong to the candidates being replaced
+
+    folder.on_main(remove_pairs)
+    folder.recorded["counts"] = {"candidates": sum((Counter(own["tallies"]) for own in results), Counter[str]())}
+    return stored(CandidateSet, scored(), folder, CANDIDATES_FILE)
+
+
+def _texts(records: Iterable[CandidateSet]) -> list[list[str]]:
+    return [[candidate.text for candidate in record.candidates] for record in records]
+
+
+def _check_context(records: Records[CandidateSet]) -> None:
+    """The file is all there is of its documents, so d-COMET takes its context from the lines before."""
+    gaps, doc, expected = 0, "", 0
+    for record in records:
+        if record.doc:
+            expected = expected if record.doc == doc else 0
+            if record.index < expected:
+                raise UserError(
+                    f"{records.source}: sentence {record.doc}#{record.index} is out of order, so its context is unknown"
+                )
+            gaps += record.index > expected
+        doc, expected = record.doc, record.index + 1
+    if gaps:
+        log.warning("%s: d-COMET's context skips rows that the file lacks, in %d places", records.source, gaps)
+
+
+def _score_again(
+    records: Records[CandidateSet], choice: MetricChoice, settings: MetricModels, folder: OutFolder
+) -> list[CandidateSet] | Records[CandidateSet]:
+    if not (first := next(iter(records), None)):
+        return records
+    settings = settings.with_defaults(first.model_dump(include=set(Languages.model_fields)))
+    if choice in COMET_WITH_CONTEXT:
+        _check_context(records)
+    sentences, texts = place_in_documents(Segment(r.doc or None, r.src, r.ref) for r in records), _texts(records)
+    metric = load_metric(choice, settings.part(MetricSettings), folder.ranks, to_rank=True)
+    if metric.needs_reference and (bare := [sentence for sentence in sentences if not (sentence.ref or "").strip()]):
+        raise UserError(f"{records.source}: {metric.name} needs references, and {len(bare)} sentences have none")
+
+    def require_same_candidates(path: Path) -> None:
+        if (target := path / CANDIDATES_FILE).is_file() and _texts(Records(CandidateSet, target)) != texts:
+            raise UserError(f"{target} holds other candidates, which these would replace; choose another --out")
+
+    folder.claim([CANDIDATES_FILE, PAIRS_FILE], extended=records.path)
+    folder.on_main(require_same_candidates)
+    folder.recorded["settings"] |= settings.languages
+    try_metric(metric, sentences[0])
+    results = score_sentences(metric, sentences, texts, folder.journal)
+    return store_with_scores(records, results, metric.name, settings, folder)
+
+
+def ranked_by(
+    choice: MetricChoice, records: Records[CandidateSet], settings: MetricModels, folder: OutFolder
+) -> Iterable[CandidateSet]:
+    """With that metric's scores, which are computed unless they are stored with the same settings."""
+    if records.path and records.path.is_fifo():
+        raise UserError(f"{records.source}: --metric reads the candidates twice, so give a file, not a pipe")
+    if isinstance(choice, str):
+        given = settings.metric_settings(choice, with_defaults=False)
+        given |= metric_version(choice, given)
+        if all(record.has_scores(choice, given) for record in records):
+            return (record.ranked_by(choice) for record in records)
+        log.info("%s lacks %s scores with these settings; computing them", records.source, choice)
+    return _score_again(records, choice, settings, folder)

@@ -1,0 +1,185 @@
+"""Preference files: ours, and those of TRL, LLaMA-Factory, ms-swift, ALMA-R and the CPL authors."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat
+
+from cplcore.corpus.corpus import place_in_documents
+from cplcore.corpus.formats.json_rows import read_json_rows
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.languages import same_language
+from cplcore.preference.joined_pairs import rename_joined
+from cplcore.preference.records import Pair
+from cplcore.prompts.chat import Prompt
+from cplcore.prompts.conversations import (
+    PROMPT_KEYS,
+    PROMPT_MATTER,
+    answer_key,
+    first_key,
+    read_exchange,
+    report_losses,
+    require_in_prompt,
+    unread_keys,
+)
+from cplcore.prompts.settings import Condition
+from cplcore.prompts.wording import Prompter
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.text import InMemory, Record, validated
+
+_ALMA_SCORER = "kiwi_xcomet"  # the mean of the two, as in ALMA-R's paper
+_CHOSEN = ("chosen", "chosen_messages", "chosen_response")
+_REJECTED = ("rejected", "rejected_messages", "rejected_response")
+
+
+class _Rated(Record):
+    score_chosen: float | None = None
+    score_rejected: float | None = None
+    beta: PositiveFloat | None = None
+
+
+class _AuthorsMeta(Record):
+    doc_id: str
+    src_sent_id: int
+    task_prefix: Condition
+
+
+class _AuthorsRow(Record):
+    x_win: str
+    x_lose: str
+    y_win: str
+    y_lose: str
+    mission: Literal["intra", "cross"]
+    win_value: float | None = None
+    lose_value: float | None = None
+    meta: _AuthorsMeta
+
+
+def _as_in_format_1(row: dict[str, Any]) -> dict[str, Any]:
+    """What runs of that format read of a row: of all that makes a prompt, only the key `prompt`."""
+    prompt, chosen_key = row.get("prompt"), first_key(row, _CHOSEN)
+    row = {key: value for key, value in row.items() if key not in (*PROMPT_KEYS, *PROMPT_MATTER, "rejected_cut_off")}
+    if not chosen_key or "chosen_prompt" in row:
+        return row
+    if not isinstance(row[chosen_key], list):
+        return row | {"prompt": prompt}
+    if not isinstance(prompt, list):
+        is_repeated = prompt is None or (chosen_key == "chosen" and len(row[chosen_key]) > 1)
+        prompt = [] if is_repeated else [{"role": "user", "content": prompt}]
+    return row | {key: prompt + row[key] for key in (*_CHOSEN, *_REJECTED) if isinstance(row.get(key), list)}
+
+
+def _from_authors(row: _AuthorsRow) -> Pair:
+    return Pair(
+        doc=row.meta.doc_id,
+        index=row.meta.src_sent_id,
+        kind=row.meta.task_prefix if row.mission == "intra" else "cross-worst",
+        chosen_prompt=row.x_win,
+        chosen=row.y_win,
+        chosen_score=row.win_value,
+        rejected_prompt=row.x_lose,
+        rejected=row.y_lose,
+        rejected_score=row.lose_value,
+    )
+
+
+def _name_best_losers(authors_pairs: list[Pair]) -> None:
+    """The authors' rows do not say which cross pair is which. A sentence's best loser makes its cross-best."""
+    crossing = defaultdict(list)
+    for pair in authors_pairs:
+        if pair.kind == "cross-worst":
+            crossing[pair.doc, pair.index].append(pair)
+    for pairs in crossing.values():
+        max(pairs, key=lambda pair: pair.rejected_score or 0).kind = "cross-best"
+
+
+class _Reader:
+    def __init__(self, path: Path | InMemory, prompter: Prompter | None) -> None:
+        self.path, self.prompter = path, prompter
+        self.dropped: Counter[str] = Counter()
+        self.unread: Counter[str] = Counter()
+        self.named_pairs: list[Pair] = []  # whose rows name their sentence
+        self.authors_pairs: list[Pair] = []
+        self._sentence_of: dict[Prompt, int] = {}
+
+    def pair(self, row: dict[str, Any], where: str) -> Pair | None:
+        if "chosen_prompt" in row or "rejected_prompt" in row:
+            return self._named(validated(Pair, row, where), row, Pair, where)
+        if "x_win" in row or "y_win" in row:
+            self.authors_pairs.append(_from_authors(validated(_AuthorsRow, row, where)))
+            return self._named(self.authors_pairs[-1], row, _AuthorsRow, where)
+        rejected_key = first_key(row, _REJECTED)
+        if chosen_key := first_key(row, _CHOSEN) or (rejected_key and answer_key(row)):
+            if not rejected_key:
+                raise UserError(f"{where}: the key 'rejected' is missing")
+            prompt, (chosen, rejected) = read_exchange(row, [chosen_key, rejected_key], where)
+            self.unread.update(unread_keys(row, [chosen_key, rejected_key, *_Rated.model_fields]))
+            return self._single_prompt(prompt, chosen, rejected, validated(_Rated, row, where))
+        if isinstance(triplet := row.get("translation", row), dict) and "language_pair" in triplet:
+            return self._from_triplet(triplet, where)
+        hint = "; select pairs from it with `cpl sample --candidates`" if "candidates" in row else ""
+        raise UserError(f"{where}: not a preference pair: the key 'chosen' is missing{hint}")
+
+    def _named(self, pair: Pair, row: dict[str, Any], layout: type[Record], where: str) -> Pair:
+        require_in_prompt(row, PROMPT_KEYS, [pair.chosen_prompt, pair.rejected_prompt], where)
+        self.unread.update(unread_keys(row, layout.model_fields))
+        self.named_pairs.append(pair)
+        return pair
+
+    def _single_prompt(self, prompt: Prompt, chosen: str, rejected: str, rated: _Rated) -> Pair | None:
+        is_empty = not chosen.strip() or (isinstance(prompt, str) and not prompt.strip())
+        if is_empty or chosen == rejected:
+            self.dropped["with an empty prompt or chosen text" if is_empty else "that prefer neither text"] += 1
+            return None
+        return Pair(
+            doc="prompt",
+            index=self._sentence_of.setdefault(prompt, len(self._sentence_of)),
+            kind="sent",
+            chosen_prompt=prompt,
+            chosen=chosen,
+            chosen_score=rated.score_chosen,
+            rejected_prompt=prompt,
+            rejected=rejected,
+            rejected_score=rated.score_rejected,
+            beta=rated.beta,
+        )
+
+    def _from_triplet(self, row: dict[str, Any], where: str) -> Pair | None:
+        """The best and the worst of the reference, GPT-4's output and ALMA's, unless people compared the last two."""
+
+        def field(key: str, kind: Any) -> Any:
+            if not isinstance(value := row.get(key), kind) or value != value:
+                raise UserError(f"{where}: the key {key!r} is missing, or of the wrong type")
+            return value
+
+        if not (self.prompter and len(wanted := self.prompter.settings.languages) == 2):
+            raise UserError(f"{self.path}: ALMA-R's triplets serve both directions; give --src-lang and --tgt-lang")
+        codes = field("language_pair", str).split("-")
+        src, tgt = (next((code for code in codes if same_language(code, own)), None) for own in wanted.values())
+        if not (src and tgt) or row.get("required_directions") not in (None, "", f"{src}-{tgt}"):
+            self.dropped["for another direction"] += 1
+            return None
+        if row.get("Delta") and (delta := field("Delta", int | float)):
+            chosen, rejected = (f"gpt4_{tgt}", f"alma_{tgt}")[:: 1 if delta > 0 else -1]
+            rated = _Rated()
+        else:
+            systems = {tgt: f"ref_{tgt}", f"gpt4_{tgt}": f"gpt4_{tgt}", f"alma_{tgt}": f"alma_{tgt}"}
+            scores = {key: field(f"{system}_{_ALMA_SCORER}", int | float) for key, system in systems.items()}
+            chosen, rejected = max(scores, key=scores.__getitem__), min(scores, key=scores.__getitem__)
+            rated = validated(_Rated, {"score_chosen": scores[chosen], "score_rejected": scores[rejected]}, where)
+        (sentence,) = place_in_documents([Segment(None, field(src, str), None)])
+        prompt = self.prompter.prompt(sentence, "sent") if sentence.src.strip() else ""
+        return self._single_prompt(prompt, field(chosen, str), field(rejected, str), rated)
+
+
+def read_pairs(path: Path | InMemory, prompter: Prompter | None = None, as_in_format_1: bool = False) -> list[Pair]:
+    """Each row's format is told by its keys. Only ALMA-R's rows, which have no prompts, need a prompter."""
+    reader = _Reader(path, prompter)
+    rows = ((where, _as_in_format_1(row) if as_in_format_1 else row) for where, row in read_json_rows(path))
+    pairs = [pair for where, row in rows if (pair := reader.pair(row, where))]
+    if not as_in_format_1:
+        rename_joined(reader.named_pairs)
+    _name_best_losers(reader.authors_pairs)
+    report_losses(path, len(pairs), "a pair", reader.dropped, reader.unread)
+    return pairs

@@ -1,0 +1,109 @@
+"""The lines of candidates.jsonl and pairs.jsonl."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeVar, get_args
+
+from pydantic import ConfigDict, PositiveFloat, model_validator
+
+from cplcore.prompts.chat import Prompt
+from cplcore.prompts.settings import Condition
+from cplcore.runtime.files import json_line, write_lines
+from cplcore.runtime.out_folder import OutFolder
+from cplcore.runtime.settings import StrPath
+from cplcore.runtime.text import InMemory, Record, read_records, validated
+
+Kind = Literal["sent", "ctx", "cross-best", "cross-worst"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+CANDIDATES_FILE, PAIRS_FILE = "candidates.jsonl", "pairs.jsonl"
+_Line = TypeVar("_Line", bound=Record)
+
+
+class Candidate(Record):
+    model_config = ConfigDict(extra="allow")  # a user's own keys survive when scores are added
+
+    condition: Condition
+    text: str
+    score: float
+    scores: dict[str, float] = {}  # noqa: RUF012
+    cut_off: bool = False
+
+
+class CandidateSet(Record):
+    """One sentence with its sampled translations."""
+
+    model_config = ConfigDict(extra="allow")
+
+    doc: str
+    index: int
+    src: str
+    ref: str
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+    context: str | None = None
+    prompts: dict[str, str]
+    candidates: list[Candidate]
+    scored_with: dict[str, dict[str, str]] = {}  # noqa: RUF012
+
+    @model_validator(mode="after")
+    def _every_candidate_has_its_prompt(self) -> Self:
+        for candidate in self.candidates:
+            if candidate.condition not in self.prompts:
+                raise ValueError(f"the key 'prompts.{candidate.condition}' is missing")
+        return self
+
+    def has_scores(self, metric: str, given: dict[str, str]) -> bool:
+        """Whether the metric is stored for every candidate, and not under settings other than those `given`."""
+        stored = self.scored_with.get(metric, {})
+        agrees = all(stored.get(name, value) == value for name, value in given.items())
+        return agrees and all(metric in candidate.scores for candidate in self.candidates)
+
+    def ranked_by(self, metric: str) -> Self:
+        for candidate in self.candidates:
+            candidate.score = candidate.scores[metric]
+        return self
+
+
+class Pair(Record):
+    doc: str
+    index: int
+    kind: Kind
+    chosen_prompt: Prompt
+    chosen: str
+    chosen_score: float | None = None
+    rejected_prompt: Prompt
+    rejected: str
+    rejected_score: float | None = None
+    rejected_cut_off: bool = False  # by the length cap, so it has no end-of-turn token
+    beta: PositiveFloat | None = None  # in place of --beta, for this pair
+
+
+class Records(Generic[_Line]):
+    """Lines to count, and to go through again and again. Each pass gets objects of its own.
+
+    Those of a file are read as they are needed: as objects, all of them would take several times its size.
+    """
+
+    def __init__(self, kind: type[_Line], data: StrPath | Iterable[Any]) -> None:
+        data = data.source if isinstance(data, Records) else data
+        self.source: Path | InMemory = Path(data) if isinstance(data, str | os.PathLike) else InMemory(data)
+        self.kind, self.path = kind, self.source if isinstance(self.source, Path) else None
+
+    def __iter__(self) -> Iterator[_Line]:
+        if isinstance(self.source, Path):
+            return read_records(self.source, self.kind)
+        return (validated(self.kind, row, where) for where, row in self.source.rows())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    write_lines(path, (json_line(record.model_dump(exclude_defaults=True)) for record in records))
+
+
+def stored(kind: type[_Line], records: Iterable[_Line], folder: OutFolder, name: str) -> list[_Line] | Records[_Line]:
+    """In the folder, by rank 0; where there is none, in every rank's memory."""
+    folder.on_main(lambda path: write_records(path / name, records))
+    return Records(kind, folder.path / name) if folder.path else list(records)

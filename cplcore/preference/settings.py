@@ -1,0 +1,38 @@
+"""How candidates are drawn, and which of them make pairs."""
+
+from typing import Literal
+
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.evaluation.settings import MetricModels
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.settings import Count, Factor, flag, option
+
+DEFAULT_RANKING = "comet-mean"
+
+
+class SampleSettings(DecodeSettings, MetricModels):
+    """Sampling"""
+
+    samples: int = option(2, "samples a condition", ge=1, le=2**16)
+    greedy: bool = option(False, "add each condition's greedy output")
+    temperature: Factor = option(0.7, "sampling temperature", ge=1e-30)
+    top_k: Count | None = option(None, "sample from the k likeliest tokens", ge=1)
+    top_p: float | None = option(None, "sample from the likeliest tokens that hold this probability", gt=0, le=1)
+    seed: int = option(0, "seeds the samples", ge=0)
+
+
+class SelectSettings(MetricModels):
+    """Selecting pairs"""
+
+    min_words: Count = option(6, "shortest text in a pair", ge=0)
+    max_words: Count = option(100, "longest text in a pair", ge=1)
+    min_score: float = option(0.3, "scores must lie strictly above this")
+    floor_on: Literal["both", "chosen"] = option("both", "which side of a pair --min-score applies to")
+    min_margin: float = option(0.002, "smallest difference of scores in a pair", ge=0)
+    max_margin: float = option(0.1, "largest difference of scores in a pair", ge=0)
+    cross_losers: Literal["all", "below"] = option("all", "take all the other condition, or those below the winner")
+
+    def _check(self) -> None:
+        for low, high in (("min_margin", "max_margin"), ("min_words", "max_words")):
+            if getattr(self, low) > getattr(self, high):
+                raise UserError(f"{flag(low)} {getattr(self, low):g} is above {flag(high)} {getattr(self, high):g}")

@@ -1,0 +1,1 @@
+"""From sentences to tokens: wording, chat templates and tokenizers."""

@@ -1,0 +1,221 @@
+"""Prompts and answers as token ids, in the model's own chat format."""
+
+import copy
+import json
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Tokenizer
+
+from cplcore.prompts.chat_template import (
+    Frame,
+    Slot,
+    find_template,
+    plain_template,
+    render_answer_frame,
+    render_frame,
+    with_addition,
+)
+from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.text import optional_json_object
+
+Tokens = NDArray[np.int32]
+_BATCH = 1024  # texts tokenised at once: an Encoding is far larger than its ids
+_NO_WORD = "\ufdd0"  # a non-character, which no token joins to the text after it
+
+
+class Turn(NamedTuple):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+Prompt = str | tuple[Turn, ...]  # one user turn, or a conversation that ends with one
+
+
+def _declared_stops(folder: Path) -> list[int]:
+    stops = []
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        declared = optional_json_object(path).get("eos_token_id")
+        stops += [] if declared is None else declared if isinstance(declared, list) else [declared]
+        if not all(isinstance(stop, int) for stop in stops):
+            raise UserError(f"{path}: eos_token_id must be a token id or a list of them")
+    return stops
+
+
+class ChatTokenizer:
+    """Control tokens come from the template alone: `<|im_end|>` in a user's text is tokenised as text.
+
+    To that end each control token is renamed with a secret prefix, which only the template's text is given.
+    Prompts are still tokenised whole, and an answer as the sequel of the generation prompt, so that together they
+    have the tokens of the whole conversation.
+    """
+
+    def __init__(self, folder: Path, use_template: bool = True) -> None:
+        """Without `use_template`, or for a model that has none, turns are framed as plain text."""
+        config = optional_json_object(folder / "special_tokens_map.json")
+        stated = optional_json_object(folder / "tokenizer_config.json")
+        config |= {key: value for key, value in stated.items() if value is not None}
+        self.folder, self._named = folder, named_tokens(config)
+        self._original = load_vocabulary(folder, config)
+        added = self._original.get_added_tokens_decoder()
+        specials = {token.content: number for number, token in added.items() if token.special}
+        eos = self._original.token_to_id(self._named.get("eos_token", ""))
+        declared = _declared_stops(folder)
+
+        # A chat model's eos_token often ends a turn, not a text.
+        endings = [specials.get("<|endoftext|>"), specials.get("<|end_of_text|>"), eos, *declared]
+        self._end_of_text = next((number for number in endings if number in added), None)
+        probe = self._original.encode("a")
+        self._begin_of_text = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+
+        own_template = find_template(folder, config)
+        self.uses_template = bool(use_template and own_template)
+        if use_template and own_template:
+            self._template = own_template
+        else:
+            begin = self._original.decode(self._begin_of_text, skip_special_tokens=False)
+            self._template = plain_template(begin, added[self.end_of_text].content)
+
+        # Qwen3's <think> is not marked special, but its template gives it a meaning.
+        meaningful = self._template + (own_template or "")
+        controls = specials | {t.content: number for number, t in added.items() if t.content in meaningful}
+        self._secret = secrets.token_hex(8)
+        self._encoder, self._original_ids = self._rename(controls, self._secret)
+        self._control = regex.compile(r"\L<names>", names=list(controls) or [self._secret])
+        self._frames: dict[tuple[str, ...], Frame] = {}
+        asked = self._frame(("user",))  # a faulty template fails now, before any long work
+
+        addition, self._answer, after = render_answer_frame(self._template, self._named, folder)
+        self.template = with_addition(self._template, addition)  # gives other programs our prompts
+        self._addition = self._disguised(addition)
+        self._before_answer = "a" + asked.end + self._addition
+        closing = self._control.search(after)
+        self.end_of_turn: int = controls[closing[0]] if closing else self.end_of_text if eos is None else eos
+        # Llama 2 writes a space between an answer and the end of its turn.
+        ending = self._disguised(after[: closing.end()]) if closing else ""
+        self._ending = ending if self._finds_controls("a" + ending) else ""
+        self._after_answer = after[: closing.start()] if closing else ""
+        self.stop_ids = {self.end_of_turn, *declared} | ({eos} - {None})
+        self.known_ids = np.unique(list(self._original.get_vocab().values()))
+
+    @property
+    def end_of_text(self) -> int:
+        if self._end_of_text is None:
+            raise UserError(f"{self.folder}: the tokenizer has no eos_token, so nothing can end a text")
+        return self._end_of_text
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever the tokens of a text, the text of tokens or the stop ids could.
+
+        Runs on disk hold it, so it must not follow the release of `tokenizers`, as that library's own dump would.
+        """
+        files = [file_digest(path) for name in VOCABULARY_FILES if (path := self.folder / name).is_file()]
+        added = {n: (t.content, t.special) for n, t in self._original.get_added_tokens_decoder().items()}
+        spacing = self._original.encode("a  b").ids  # for what tokenizer_config.json says about word marks
+        framing = [self._begin_of_text, self._end_of_text, self.end_of_turn, sorted(self.stop_ids)]
+        return digest([files, added, spacing, self.template, self._named, framing])[:16]
+
+    def as_in_format_1(self) -> Self:
+        """As runs of that format began: the bare generation prompt, and an answer tokenised as a text of its own."""
+        earlier = copy.copy(self)
+        earlier._addition = earlier._before_answer = earlier._ending = ""
+        earlier._answer = Slot("", 0)
+        return earlier
+
+    def _disguised(self, text: str) -> str:
+        return self._control.sub(rf"{self._secret}\g<0>", text)
+
+    def _finds_controls(self, disguised: str) -> bool:
+        """One that is marked `normalized` may be found only after a space."""
+        tokens = self._encoder.encode(disguised, add_special_tokens=False).tokens
+        return sum(self._secret in token for token in tokens) == disguised.count(self._secret)
+
+    def _frame(self, roles: tuple[str, ...]) -> Frame:
+        if roles not in self._frames:
+            slots, end = render_frame(self._template, self._named, roles, self.folder)
+            frame = Frame([slot._replace(before=self._disguised(slot.before)) for slot in slots], self._disguised(end))
+            if not self._finds_controls("".join(slot.before + "a" for slot in frame.slots) + frame.end):
+                raise UserError(
+                    f"{self.folder}: the tokenizer misses special tokens where the chat template writes them; "
+                    'give them "normalized": false in its files'
+                )
+            self._frames[roles] = frame
+        return self._frames[roles]
+
+    def _framed(self, prompt: Prompt) -> str:
+        roles, texts = (("user",), (prompt,)) if isinstance(prompt, str) else zip(*prompt, strict=True)
+        slots, end = self._frame(roles)
+        return "".join(slot.fill(texts) for slot in slots) + end + self._addition
+
+    def _rename(self, controls: dict[str, int], secret: str) -> tuple[Tokenizer, Tokens]:
+        """A tokenizer with the control tokens renamed, and the table from its ids to the model's."""
+        stripped: dict[str, Any] = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        encoder = Tokenizer.from_str(json.dumps(json.loads(self._original.to_str()) | stripped))
+        model_ids = {}
+        for number, token in self._original.get_added_tokens_decoder().items():
+            name = secret + token.content if token.content in controls else token.content
+            encoder.add_tokens(
+                [AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)]
+            )
+            model_ids[encoder.token_to_id(name)] = number
+        table = np.arange(max(encoder.get_vocab().values()) + 1, dtype=np.int32)
+        table[list(model_ids)] = list(model_ids.values())
+        return encoder, table
+
+    def encode_texts(self, texts: Sequence[str]) -> list[Tokens]:
+        return [
+            self._original_ids[encoding.ids]
+            for start in range(0, len(texts), _BATCH)
+            for encoding in self._encoder.encode_batch_fast(texts[start : start + _BATCH], add_special_tokens=False)
+        ]
+
+    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+        """Each prompt inside the chat template, up to where the answer begins."""
+        return self.encode_texts([self._framed(prompt) for prompt in prompts])
+
+    def encode_documents(self, texts: Sequence[str]) -> list[Tokens]:
+        """Texts as in pretraining: BOS if the tokenizer adds one, the text, and the end-of-text token."""
+        begin, end = np.array(self._begin_of_text, np.int32), np.array([self.end_of_text], np.int32)
+        return [np.concatenate([begin, tokens, end]) for tokens in self.encode_texts(texts)]
+
+    def _encode_after(self, before: str, texts: Sequence[str]) -> list[Tokens | None]:
+        """Each text's tokens where it follows `before`, or None if a token spans the two."""
+        (start,) = self.encode_texts([before])
+        joined = self.encode_texts([before + text for text in texts])
+        return [tokens[len(start) :] if np.array_equal(tokens[: len(start)], start) else None for tokens in joined]
+
+    def _encode_apart(self, text: str) -> Tokens:
+        """Without the word-start mark that some tokenizers put before a text."""
+        start, word, joined = (tokens.tolist() for tokens in self.encode_texts([_NO_WORD, "a", _NO_WORD + "a"]))
+        if start + word == joined:
+            return self.encode_texts([text])[0]
+        return self.encode_texts([_NO_WORD + text])[0][len(start) :]
+
+    def encode_answers(self, texts: Sequence[str], cut_off: bool = False) -> list[Tokens]:
+        """Each answer through its end-of-turn token, unless it was cut off. It never changes its prompt's tokens."""
+        texts = [self._answer.fill([text]) + ("" if cut_off else self._ending) for text in texts]
+        answers = []
+        for text, sequel in zip(texts, self._encode_after(self._before_answer, texts), strict=True):
+            tokens = self._encode_apart(text) if sequel is None else sequel
+            is_complete = len(tokens) and (cut_off or self._ending)
+            answers.append(tokens if is_complete else np.append(tokens, np.int32(self.end_of_turn)))
+        return answers
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._original.decode(tokens, skip_special_tokens=True).removesuffix(self._after_answer)
+
+    def tail(self, text: str, count: int) -> str:
+        """The end of `text` that its last `count` tokens hold, in whole characters."""
+        offsets = self._encoder.encode(text, add_special_tokens=False).offsets
+        # A character split over two tokens counts as the earlier one's, and so is left out.
+        return text if len(offsets) <= count else text[offsets[-count - 1][1] :]

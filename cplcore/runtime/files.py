@@ -1,0 +1,112 @@
+"""Writing files so that a kill or a full disk never leaves half of one under its final name.
+
+Python has no call for that, and no library that we carry syncs before it renames, or replaces a folder.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from cplcore.runtime import ledger
+from cplcore.runtime.errors import UserError
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cpl", name)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(path: Path) -> Path:
+    """Where `path` is built before it is renamed into place."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def naming_write_errors(path: Path) -> Iterator[None]:
+    """A failed write() or fsync() does not say which file it was for."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def atomic_file(path: Path, guarded: bool = True) -> Iterator[Path]:
+    """A name to write to, which then becomes `path`. In a folder with a ledger, `guarded` replaces only our own."""
+    partial = partial_name(path)
+    with naming_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            sync(partial)
+            if guarded and (path.parent / ledger.LEDGER_FILE).exists():
+                ledger.require_ours(path, replacement=partial)
+                ledger.enter(path, partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def begin_folder(path: Path) -> None:
+    """Make an empty `partial_name(path)` to fill; `commit_folder` then puts it in place."""
+    shutil.rmtree(partial_name(path), ignore_errors=True)
+    with naming_write_errors(path):
+        partial_name(path).mkdir(parents=True)
+
+
+def commit_folder(path: Path, keep_others: bool) -> None:
+    partial, replaced = partial_name(path), path.with_name(f".{path.name}.replaced")
+    with naming_write_errors(path):
+        for other in path.iterdir() if keep_others and path.is_dir() else ():
+            if not (partial / other.name).exists():
+                (shutil.copytree if other.is_dir() else shutil.copy2)(other, partial / other.name)
+        for file in [*partial.iterdir(), partial]:
+            sync(file)
+        if path.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            path.rename(replaced)
+        partial.rename(path)
+        sync(path.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove_ours(folder: Path, *patterns: str) -> None:
+    """Delete the files that match, and then the folder, unless someone has put a file of their own in it."""
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def write_lines(path: Path, lines: Iterable[str], guarded: bool = True) -> None:
+    with atomic_file(path, guarded) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(line + "\n" for line in lines)
+
+
+def json_line(value: Any) -> str:
+    """JSON on one line, also for readers that break lines at Unicode's other separators."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
+
+
+def write_json(path: Path, value: Any, guarded: bool = True) -> None:
+    write_lines(path, [json.dumps(value, ensure_ascii=False, indent=2)], guarded)
+
+
+def digest(value: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,88 @@
+"""The processes of one job. One that is alone imports PyTorch only once its device is asked for."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import begin_folder, commit_folder, naming_write_errors, partial_name
+
+if TYPE_CHECKING:
+    import torch
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device_choice: str = "auto"
+    rank: int = 0
+    size: int = 1
+    meetings: "torch.distributed.ProcessGroup | None" = None  # over gloo, where one rank may be hours behind
+
+    @cached_property
+    def device(self) -> "torch.device":
+        from cplcore.runtime.devices import pick_device
+
+        return pick_device(self.device_choice)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        from torch.distributed import all_gather_object
+
+        values: list[Any] = [None] * self.size
+        all_gather_object(values, value, group=self.meetings)
+        return values
+
+    def on_main(self, work: Callable[[], _T]) -> _T:
+        """Do `work` on rank 0 alone. All ranks get its result, or its error, so that none is left waiting."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except (UserError, OSError) as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def require_same(self, named: Sequence[tuple[str, str | None]]) -> None:
+        """Each is what a rank has read, and a hash of it. Ranks that go on with different ones hang, or mix them."""
+        first, *others = self.gather(list(named))
+        for rank, own in enumerate(others, 1):
+            if differing := sorted({name for name, _ in set(first) ^ set(own)}):
+                raise UserError(
+                    f"ranks 0 and {rank} read different contents for {', '.join(differing)}; give all one copy"
+                )
+
+    def sum_(self, tensor: "torch.Tensor") -> None:
+        from torch.distributed import all_reduce
+
+        if self.meetings:
+            all_reduce(tensor)
+
+    @contextmanager
+    def atomic_folder(self, path: Path, keep_others: bool = False) -> Iterator[Path]:
+        """A folder to fill, which gets the name `path` only once it is whole and on disk.
+
+        With `keep_others`, it takes over what a user has put beside the same files of ours in `path`.
+        """
+        self.on_main(lambda: begin_folder(path))
+        try:
+            with naming_write_errors(path):
+                yield partial_name(path)
+            self.on_main(lambda: commit_folder(path, keep_others))
+        finally:
+            if self.is_main:
+                shutil.rmtree(partial_name(path), ignore_errors=True)

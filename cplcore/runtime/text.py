@@ -1,0 +1,117 @@
+"""Lines and JSON from users' files, in UTF-8, UTF-16 or UTF-32, within stated limits."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import from_json
+
+from cplcore.runtime.errors import UserError, first_problem
+from cplcore.runtime.opening import MAX_LINE, open_text
+
+_Row = TypeVar("_Row", bound=BaseModel)
+
+MAX_WHOLE_FILE = 2**29  # characters in a file that cannot be streamed, such as one JSON array
+MAX_NESTING = 200  # the JSON parser's own limit; XML is held to the same
+
+
+class Record(BaseModel):
+    """A row of a user's file."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class InMemory(list[Any]):
+    """Rows or lines in the place of a file, also in messages."""
+
+    def __str__(self) -> str:
+        return "the data in memory"
+
+    def rows(self) -> Iterator[tuple[str, Any]]:
+        for number, item in enumerate(self, 1):
+            yield f"{self}: item {number}", item.model_dump(exclude_defaults=True) if isinstance(item, Record) else item
+
+
+def _not_text(path: Path, error: UnicodeError, lines_read: int) -> UserError:
+    if isinstance(error, UnicodeDecodeError):
+        lines_read += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+    return UserError(f"{path}:{lines_read + 1}: not UTF-8 or UTF-16 text; save the file as UTF-8")
+
+
+def read_chunks(path: Path, size: int = 2**16) -> Iterator[str]:
+    with open_text(path) as file:
+        try:
+            yield from iter(partial(file.read, size), "")
+        except UnicodeError as error:
+            # Only a pass by lines knows the line at fault, and it raises the error that names it.
+            raise _not_text(path, error, sum(1 for _ in read_lines(path))) from None
+
+
+def read_text(path: Path) -> str:
+    chunks, size = [], 0
+    for chunk in read_chunks(path):
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_WHOLE_FILE:
+            raise UserError(f"{path}: over the limit of {MAX_WHOLE_FILE:,} characters for one JSON value; use JSONL")
+    return "".join(chunks).replace("\r\n", "\n")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The file's lines without their ends. Only LF and CRLF end a line."""
+    number = 0
+    with open_text(path) as file:
+        try:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise UserError(f"{path}:{number}: the line is over the limit of {MAX_LINE:,} characters")
+                if "\0" in line:
+                    raise UserError(f"{path}:{number}: a NUL byte, so this is not text; save the file as UTF-8")
+                if number == 1 and not line.endswith("\n") and "\r" in line.rstrip():
+                    raise UserError(f"{path}: its lines end with CR alone; save it with LF or CRLF")
+                yield line.rstrip("\r\n")
+        except UnicodeError as error:
+            raise _not_text(path, error, number) from None
+
+
+def parse_json(text: str, where: object) -> Any:
+    try:
+        return from_json(text.removeprefix("\ufeff"))  # files joined by `cat` keep their byte-order marks
+    except ValueError as error:
+        cause = f"nested over the limit of {MAX_NESTING} levels" if "recursion limit" in str(error) else error
+        raise UserError(f"{where}: not valid JSON: {cause}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path), path)
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object")
+    return value
+
+
+def optional_json_object(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            yield number, parse_json(line, f"{path}:{number}")
+
+
+def validated(kind: type[_Row], row: Any, where: str) -> _Row:
+    try:
+        return kind.model_validate(row)
+    except ValidationError as error:
+        raise UserError(f"{where}: {first_problem(error)}") from None
+
+
+def read_records(path: Path, kind: type[_Row]) -> Iterator[_Row]:
+    """Each line of a JSONL file as a `kind`."""
+    return (validated(kind, row, f"{path}:{number}") for number, row in read_json_lines(path))
+
+
+def one_line(text: str) -> str:
+    """`text` with every kind of line break turned into a space."""
+    return " ".join(part.strip() for part in text.splitlines() if part.strip())

@@ -1,0 +1,75 @@
+"""Whether a folder holds this very run, begun or finished."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cplcore.model.model import Model
+from cplcore.runtime.devices import dtype_name
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.out_folder import OutFolder
+from cplcore.runtime.run_record import TRAINING_OUTPUTS, read_run_record
+from cplcore.runtime.settings import EXECUTION_SETTINGS, flag
+from cplcore.training.groups import count_terms
+from cplcore.training.losses.base import PairLoss, describe_loss
+from cplcore.training.plan import Plan
+from cplcore.training.settings import TrainSettings
+
+# These may be moved or renamed between the parts of a run: it is their contents that are compared.
+_COMPARED_BY_CONTENTS = {"model", "adapter"}
+
+
+def finished_result(out: Path) -> Path | None:
+    return next((out / name for name in ("adapter", "model") if (out / name).is_dir()), None)
+
+
+def earlier_run(out: Path) -> dict[str, Any] | None:
+    """Its record, if it has saved any weights. Without those, nothing can be mixed up."""
+    has_saved = finished_result(out) or (out / "best").is_dir() or any(out.glob("checkpoints/step-*"))
+    return read_run_record(out, "train") if has_saved else None
+
+
+def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan:
+    """Format 1 read and tokenised some data wrongly. A run that began so must end so, or it would mix the two."""
+    if earlier := folder.on_main(earlier_run):
+        for as_in_format_1 in (False, True):
+            with suppress(UserError):
+                plan = plan_with(as_in_format_1)
+                if plan.fingerprints.items() <= earlier["inputs"].items():
+                    if as_in_format_1:
+                        log.warning(
+                            "%s keeps the tokens that it began with; a new --out gets corrected ones", folder.path
+                        )
+                    return plan
+    return plan_with(False)  # for another run's folder, to be refused with the cause
+
+
+def _require_same_run(out: Path | None, run: dict[str, Any], earlier: dict[str, Any]) -> None:
+    way_out = "repeat that command to resume it, or choose another --out"
+    then = {name: field.default for name, field in TrainSettings.model_fields.items()} | earlier["settings"]
+    for name, value in run["settings"].items():
+        if name not in EXECUTION_SETTINGS | _COMPARED_BY_CONTENTS and then.get(name) != value:
+            raise UserError(f"{out} holds a run with {flag(name)} {then.get(name)}, not {value}; {way_out}")
+    for name, value in run["inputs"].items():
+        if earlier["inputs"].get(name, value) != value:  # format 1 has no `identity`
+            what = "--model (its config, weights, tokenizer or template)" if name == "identity" else flag(name)
+            raise UserError(f"{out} holds a run with other contents of {what}; {way_out}")
+
+
+def claim_for_run(
+    folder: OutFolder, model: Model, plan: Plan, settings: TrainSettings, own_loss: PairLoss | None
+) -> dict[str, Any]:
+    """Refuses ranks that differ, and another run's folder. Returns what run.json is to say of this run."""
+    inputs = model.fingerprints | plan.fingerprints | {"identity": model.identity}
+    model.ranks.require_same([("--model" if name == "identity" else flag(name), own) for name, own in inputs.items()])
+    described = settings.model_dump(mode="json") | model.described | {"dtype": dtype_name(model.residence.dtype)}
+    if own_loss:
+        described["loss"] = describe_loss(own_loss, model.ranks.device)
+    counts = {"examples": count_terms(plan.groups), "dropped_too_long": plan.dropped, "steps": plan.steps}
+    run = {"settings": described, "inputs": inputs, "counts": counts}
+    folder.claim(TRAINING_OUTPUTS)
+    folder.earlier = folder.on_main(earlier_run) or {}  # again, now that nothing else writes
+    if folder.earlier:
+        _require_same_run(folder.path, run, folder.earlier)
+    return run

@@ -1,0 +1,93 @@
+"""What a training run does."""
+
+from typing import Literal
+
+from cplcore.prompts.settings import CONDITIONS, ConditionSettings
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.settings import Count, Factor, Numbers, PresetSettings, Settings, option
+from cplcore.training.losses import LOSSES
+
+
+class StepSettings(Settings):
+    """Steps"""
+
+    mix: Numbers = option([], "for lm: each --data file's share of the lines, such as 70,30 (default: all lines)")
+    batch_size: Count | None = option(
+        None, "pairs or examples a step, over all ranks (default: 128; lm, sft: 256)", ge=1
+    )
+    epochs: Count | None = option(None, "passes over the data (default: 2; lm, sft: 1)", ge=1)
+    max_steps: Count | None = option(None, "train this many steps, or fewer if --epochs is given and ends first", ge=1)
+    lr: Factor = option(5e-5, "peak learning rate", gt=0)
+    warmup: float | None = option(None, "fraction of the steps to warm up (default: 0.1; lm, sft: 0.03)", ge=0, le=1)
+    schedule: Literal["cosine", "linear"] = option("cosine", "how the learning rate falls after the warm-up")
+    weight_decay: Factor = option(0.0, "AdamW's weight decay", ge=0)
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm", gt=0)
+    seed: int = option(0, "seeds the adapter and the order of the data", ge=0, lt=2**63)
+    shuffle: Literal["sentences", "pairs"] = option("sentences", "keep a sentence's pairs in one step, or not")
+    max_length: Count = option(2048, "drop an example whose prompt and answer have more tokens", ge=2)
+    lora_rank: int = option(16, "0 trains all weights, sharded by FSDP2", ge=0, le=2**16)
+    lora_alpha: Factor = option(32.0, "the update is scaled by alpha / rank", gt=0)
+
+
+class LossSettings(PresetSettings):
+    """The loss"""
+
+    loss: Literal[*LOSSES] = option("cpo", "what a pair costs")  # type: ignore[valid-type]
+    label_smoothing: float = option(0.0, "for lm and sft, as in PyTorch's cross-entropy", ge=0, lt=1)
+    beta: Factor = option(0.1, "scale of the margin inside the sigmoid", gt=0)
+    beta_by_difficulty: Factor = option(0.0, "a pair's beta is times 1 + this * (1 - its chosen_score)", ge=0)
+    nll: Literal["mean", "sum", "none"] = option("mean", "how the NLL term pools the chosen answer's tokens")
+    step_loss: Literal["kinds", "pairs"] = option("kinds", "the sum of each kind's mean, or one mean over all pairs")
+    weight_sent: Factor = option(1.0, "weight of sent pairs; 0 leaves them out", ge=0)
+    weight_ctx: Factor = option(1.0, "weight of ctx pairs; 0 leaves them out", ge=0)
+    weight_cross_best: Factor = option(1.0, "weight of cross-best pairs; 0 leaves them out", ge=0)
+    weight_cross_worst: Factor = option(1.0, "weight of cross-worst pairs; 0 leaves them out", ge=0)
+
+
+class ValidationSettings(Settings):
+    """Validation"""
+
+    valid_every: Count = option(50, "steps between validations; the last step is validated too", ge=1)
+    patience: Count | None = option(None, "stop after this many validations without a lower loss", ge=1)
+
+
+class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSettings):
+    """Speed and memory"""
+
+    objective: Literal["lm", "sft", "cpo", "cpl"] = option(..., "cpo takes the pairs within a condition, cpl all")
+    save_every: Count = option(100, "steps between checkpoints; 0 saves only on a signal", ge=0)
+    micro_batch_tokens: Count | None = option(None, "packed tokens a forward pass (default: what fits)", ge=1)
+    activation_checkpointing: bool = option(False, "recompute each layer in the backward pass, to save memory")
+    tensorboard: bool = option(False, "also log to OUT/tensorboard")
+    profile: bool = option(False, "write a trace and the top operators of three steps to OUT/profile")
+    peak_tflops: Factor | None = option(None, "of one device, for MFU (default: known for A100, H100, H200)", ge=1e-6)
+
+    @property
+    def on_pairs(self) -> bool:
+        return self.objective in ("cpo", "cpl")
+
+    @property
+    def noun(self) -> str:
+        return "pairs" if self.on_pairs else "examples"
+
+    def kind_weight(self, kind: str) -> float:
+        if not self.on_pairs:
+            return 1.0
+        is_wanted = self.includes(kind) and (self.objective == "cpl" or kind in CONDITIONS)
+        return getattr(self, "weight_" + kind.replace("-", "_")) if is_wanted else 0.0
+
+    def _check(self) -> None:
+        if self.nll == "none" and not self.on_pairs:
+            raise UserError(f"--nll none leaves --objective {self.objective} without a loss")
+        if self.label_smoothing and self.on_pairs:
+            raise UserError("--label-smoothing goes with --objective lm or sft")
+        if self.objective == "cpl" and self.condition in CONDITIONS:
+            raise UserError("--objective cpl trains both conditions; for one, use --objective cpo")
+
+    def check_against(self, sources: int, validates: bool, dtype: str) -> None:
+        if dtype == "float16":
+            raise UserError("--dtype float16 would need loss scaling; train in bfloat16 or float32")
+        if self.patience and not validates:
+            raise UserError("--patience needs --valid-data")
+        if self.mix and (self.objective != "lm" or len(self.mix) != sources):
+            raise UserError("--mix goes with --objective lm, and needs one share for each --data file")

@@ -1,0 +1,100 @@
+"""Documents written in each corpus format, by the standard library's writers. It shares no code with the readers."""
+
+import csv
+import io
+import json
+from itertools import groupby
+from xml.sax.saxutils import escape
+
+from cplcore.corpus.corpus import read_segments
+from cplcore.corpus.settings import CorpusFiles
+
+# Model-written.
+DOCUMENTS = [
+    [('"Stop," she said.', "„Halt“, sagte sie."), ("One; two\u2028three", "Eins; zwei\u2028drei")],
+    [('He said "a < b', 'Er sagte "a < b'), ("Fish & chips", "Fisch & Pommes"), ("Bye", "Tschüß")],
+]
+
+
+def _rows(documents):
+    return [(f"d{number}", *pair) for number, document in enumerate(documents) for pair in document]
+
+
+def _lines(lines):
+    return "".join(line + "\n" for line in lines)
+
+
+def _table(documents, header, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *_rows(documents)])
+    return text.getvalue()
+
+
+def _sides(documents, before, between):
+    src, ref = (between.join(before + _lines(p[side] for p in document) for document in documents) for side in (0, 1))
+    return {"data": ("c.en", src), "ref": ("c.de", ref)}
+
+
+def _segs(document, side):
+    return _lines(f'<seg id="{n}">{escape(pair[side])}</seg>' for n, pair in enumerate(document, 1))
+
+
+def _iwslt(documents, side, tag):
+    docs = "".join(f'<doc docid="d{n}"><title>T</title>\n{_segs(d, side)}</doc>' for n, d in enumerate(documents))
+    side = f'<{tag} srclang="english" trglang="german">{docs}</{tag}>'
+    return f'<?xml version="1.0" encoding="UTF-8"?><mteval>{side}</mteval>\n'
+
+
+def _sgml(documents, side, tag):
+    """Only what would be misread is escaped."""
+    segs = (_segs(d, side).replace("&lt;", "<").replace("&gt;", ">").replace("&amp; ", "& ") for d in documents)
+    docs = "".join(f'<DOC docid="d{n}&x" genre=news>\n<p>\n{own}</p>\n</DOC>\n' for n, own in enumerate(segs))
+    return f'<{tag} setid="t" srclang="any">\n{docs}</{tag}>\n'
+
+
+def _wmt(documents):
+    doc = '<doc id="d{}"><src lang="en"><p>{}</p></src><ref lang="de"><p>{}</p></ref></doc>'
+    return _lines(
+        ["<dataset>", *(doc.format(n, _segs(d, 0), _segs(d, 1)) for n, d in enumerate(documents)), "</dataset>"]
+    )
+
+
+def _json(documents):
+    return [{"id": 7, "doc": doc, "translation": {"de": ref, "en": src}} for doc, src, ref in _rows(documents)]
+
+
+def _jsonl(documents):
+    rows = (dict(zip(("doc", "src", "ref"), row, strict=True)) for row in _rows(documents))
+    return _lines(json.dumps(row, ensure_ascii=False) for row in rows)
+
+
+# For each format: documents -> {option: (file name, text)}
+FORMATS = {
+    "blank lines": lambda d: _sides(d, "", "\n"),
+    "marks": lambda d: _sides(d, "<d>\n", ""),
+    "talk tags": lambda d: _sides(d, "<url>u</url>\n<title>T</title>\n", ""),
+    "ids": lambda d: _sides(d, "", "") | {"docs": ("c.docs", _lines(f"news\t{row[0]}" for row in _rows(d)))},
+    "news commentary": lambda d: {
+        "data": ("nc-v18.de-en.tsv", "\t\n".join(_lines(f"{r}\t{s}" for s, r in x) for x in d))
+    },
+    "jsonl": lambda d: {"data": ("c.jsonl", _jsonl(d))},
+    "json": lambda d: {"data": ("c.json", json.dumps(_json(d), indent=1) + "\n")},
+    "csv": lambda d: {"data": ("c.csv", _table(d, ["doc", "src", "ref"]))},
+    "semicolons": lambda d: {"data": ("c.csv", _table(d, ["Doc ID", "English", "GERMAN"], delimiter=";"))},
+    "quoted tsv": lambda d: {"data": ("c.txt", _table(d, ["document", "Source", "Target"], delimiter="\t"))},
+    "raw tsv": lambda d: {"data": ("c.tsv", _lines(map("\t".join, [("doc", "en", "de"), *_rows(d)])))},
+    "wmt": lambda d: {"data": ("c.xml", _wmt(d))},
+    "iwslt": lambda d: {"data": ("c.en.xml", _iwslt(d, 0, "srcset")), "ref": ("c.de.xml", _iwslt(d, 1, "refset"))},
+    "sgml": lambda d: {"data": ("c.en.sgm", _sgml(d, 0, "srcset")), "ref": ("c.de.sgm", _sgml(d, 1, "refset"))},
+}
+
+
+def write(folder, files, encode=str.encode):
+    for name, text in files.values():
+        (folder / name).write_bytes(encode(text))
+    return {option: folder / name for option, (name, _) in files.items()}
+
+
+def read_documents(paths):
+    segments = read_segments(CorpusFiles(**paths, src_lang="en", tgt_lang="de"))
+    return [[(row.src, row.ref) for row in rows] for _, rows in groupby(segments, key=lambda row: row.doc)]

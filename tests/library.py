@@ -1,0 +1,38 @@
+"""Reaching the library's parts, below the command line."""
+
+from itertools import count
+from unittest.mock import patch
+
+from cplcore import Model
+from cplcore.cli.options import TrainOptions
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.wording import Prompter
+from cplcore.runtime.journal import Journal
+from cplcore.training.examples import load_groups
+from cplcore.training.settings import TrainSettings
+from cplcore.training.trainer import Trainer
+
+
+def decoder_of(folder, adapter=None, dtype="float32"):
+    return Model(folder, adapter, dtype=dtype, device="cpu").residence.for_training()
+
+
+def groups_of(tokenizer, data, as_in_format_1=False, **options):
+    verb = TrainOptions.checked({"objective": "cpl", "model": "unused", "data": data, "out": "unused"} | options)
+    sources, prompter = [CorpusFiles(data=path) for path in verb.data], Prompter(verb.part(PromptSettings), tokenizer)
+    return load_groups(sources, verb.part(TrainSettings), prompter, as_in_format_1)[0]
+
+
+def interrupted(verb):
+    """For a `with` block: training is stopped after its first step, and other work at its third result."""
+    launch, keep, results = Trainer.launch, Journal._keep, count(1)
+
+    def keep_then_stop(*arguments):
+        keep(*arguments)
+        if next(results) == 3:
+            raise KeyboardInterrupt
+
+    if verb == "train":
+        return patch.object(Trainer, "launch", lambda trainer, step, stop_requested: launch(trainer, step, True))
+    return patch.object(Journal, "_keep", keep_then_stop)
