@@ -23,8 +23,8 @@ from cplcore.model.lora import adapter_cast_once, inject_lora
 from cplcore.model.packing import pack
 from cplcore.model.weights import checkpoint_layout, empty_decoder
 from cplcore.runtime.ranks import Ranks
+from cplcore.training.costs import MOST_TOKENS
 from cplcore.training.groups import Group
-from cplcore.training.memory import MOST_TOKENS
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 

@@ -18,7 +18,7 @@ from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora, lora_modules
 from cplcore.runtime.devices import peak_tflops, pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.flops import useful_flops
+from cplcore.training.costs import useful_flops
 from cplcore.training.groups import Group, count_terms
 from cplcore.training.trainer import Trainer
 

@@ -5,9 +5,8 @@ import signal
 import sys
 import traceback
 
-from cplcore.cli.job_errors import print_once
 from cplcore.cli.lifetime import die_with_recipe
-from cplcore.cli.logs import log_to_stderr
+from cplcore.cli.logs import log_to_stderr, print_once
 from cplcore.cli.parsing import parse_arguments
 from cplcore.runtime.errors import Interrupted, UserError, log
 

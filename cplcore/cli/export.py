@@ -6,7 +6,7 @@ from cplcore.model.export import write_merged
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelFiles
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.run_record import our_names, read_run_record, write_run_record
+from cplcore.runtime.out_folder import our_names, read_run_record, write_run_record
 
 
 def _require_only_ours(options: ExportOptions) -> None:

@@ -1,18 +1,22 @@
-"""Where messages go: to the terminal, or for a recipe's stage to its log."""
+"""Where messages go: to the terminal, once for all ranks, or for a recipe's stage to its log."""
 
+import hashlib
 import io
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from cplcore.runtime.errors import log, progress_log
 from cplcore.runtime.files import naming_write_errors
 
 _WARNING, _ERROR = "warning: ", "error: "
+_PATIENCE = timedelta(seconds=20)
 
 
 class _Marked(logging.Formatter):
@@ -66,3 +70,35 @@ class StageLog(io.TextIOBase):
                 yield
         finally:
             log_to_stderr()
+
+
+def _store() -> Any:
+    """None outside torchrun, whose own process keeps this store: before the ranks meet, and after one has died."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    import torch.distributed as dist  # only now: a mistake in a flag does not otherwise wait for PyTorch
+
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
+    return dist.PrefixStore(f"cpl/errors/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+
+
+def print_once(text: str, may_be_an_echo: bool = False) -> None:
+    """Most errors are every rank's, so the ranks settle through torchrun's store which one prints each.
+
+    An echo is an error that another rank's may have caused, such as a lost connection. It yields to any other.
+    """
+    key, store = hashlib.sha256(text.encode(errors="replace")).hexdigest(), None
+    with suppress(RuntimeError):  # without the store, better twice than never
+        store = _store()
+        if store is not None and may_be_an_echo and store.check(["printed"]):
+            return
+        if store is not None and store.add(key, 1) > 1:
+            # torchrun ends all ranks as soon as one has gone, so none goes before the text is out.
+            store.wait([f"{key}/printed"])
+            return
+    past_the_bar = "\n" * (os.environ.get("RANK", "0") != "0")  # rank 0's progress bar may hold the line
+    sys.stderr.write(f"{past_the_bar}{text}\n")
+    sys.stderr.flush()
+    if store is not None:
+        with suppress(RuntimeError):
+            store.multi_set([f"{key}/printed", "printed"], ["", ""])

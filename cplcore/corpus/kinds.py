@@ -8,8 +8,7 @@ from pathlib import Path
 from cplcore.corpus.formats import CSV, FORMATS, JSON, TABBED, TEXT, TMX, TSV, XLIFF, XML
 from cplcore.corpus.formats.columns import is_column_name
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.opening import binary_kind
-from cplcore.runtime.text import read_chunks, read_lines
+from cplcore.runtime.text import binary_kind, read_chunks, read_lines
 
 _START_CHARACTERS, _START_LINES, _LINES_SEEN = 2**16, 100, 20  # what a file's kind is told from
 _JSON_ROW = re.compile(r"""(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")

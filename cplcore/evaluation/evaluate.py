@@ -22,8 +22,7 @@ from cplcore.model.model import Model
 from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
-from cplcore.runtime.out_folder import Out, OutFolder
-from cplcore.runtime.run_record import EVAL_FILES
+from cplcore.runtime.out_folder import EVAL_FILES, Out, OutFolder
 from cplcore.runtime.text import one_line
 
 

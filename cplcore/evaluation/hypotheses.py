@@ -12,8 +12,7 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.opening import PARQUET
-from cplcore.runtime.text import read_lines
+from cplcore.runtime.text import PARQUET, read_lines
 
 _BETWEEN_DOCUMENTS = ("", "<d>")
 

@@ -13,9 +13,8 @@ from cplcore.evaluation.results import Evaluation
 from cplcore.evaluation.scorecard import Scorecard
 from cplcore.evaluation.settings import DEFAULT_METRICS, ScoreSettings
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.out_folder import EVAL_FILES, Out, OutFolder
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.run_record import EVAL_FILES
 from cplcore.runtime.settings import StrPath
 
 _Translations = StrPath | Sequence[str]

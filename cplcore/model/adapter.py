@@ -15,12 +15,11 @@ from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.hub import local_folder
 from cplcore.model.lora import LoraSpec, inject_lora, lora_modules
-from cplcore.model.notes import Notes
 from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
+from cplcore.model.source import Notes
 from cplcore.model.weights import empty_decoder, open_tensors
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import write_json
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import file_digest, write_json
 from cplcore.runtime.text import read_json_object
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

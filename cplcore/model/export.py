@@ -11,8 +11,8 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import Lora, projections
 from cplcore.model.model import Model
-from cplcore.model.notes import Notes
 from cplcore.model.saving import write_model
+from cplcore.model.source import Notes
 from cplcore.prompts.settings import CONDITIONS, PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError

@@ -14,8 +14,7 @@ from torch import Tensor
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder, Projection
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.opening import refuse_lfs_pointers
-from cplcore.runtime.text import read_json_object
+from cplcore.runtime.text import read_json_object, refuse_lfs_pointers
 
 INDEX_FILE = "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -14,9 +14,8 @@ from cplcore.evaluation.metrics.base import Metric, journal_for
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_version
 from cplcore.evaluation.settings import MetricModels, MetricSettings
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, stored
-from cplcore.runtime import ledger
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import digest
+from cplcore.runtime.files import digest, require_ours
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.out_folder import OutFolder
 
@@ -70,7 +69,7 @@ def store_with_scores(
             yield record.ranked_by(name)
 
     def remove_pairs(path: Path) -> None:
-        ledger.require_ours(path / PAIRS_FILE)
+        require_ours(path / PAIRS_FILE)
         (path / PAIRS_FILE).unlink(missing_ok=True)  # they belong to the candidates being replaced
 
     folder.on_main(remove_pairs)

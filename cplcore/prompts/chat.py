@@ -24,8 +24,7 @@ from cplcore.prompts.chat_template import (
 )
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.text import optional_json_object
 
 Tokens = NDArray[np.int32]

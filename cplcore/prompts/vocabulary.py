@@ -7,8 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from cplcore.prompts.sentencepiece_model import read_sentencepiece
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.opening import refuse_lfs_pointers
-from cplcore.runtime.text import optional_json_object
+from cplcore.runtime.text import optional_json_object, refuse_lfs_pointers
 
 # How Qwen splits text before BPE. vocab.json and merges.txt do not record it.
 _QWEN_WORDS = (

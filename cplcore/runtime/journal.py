@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cplcore.runtime.errors import progress_log
+from cplcore.runtime.errors import progress_bar, progress_log
 from cplcore.runtime.files import digest, naming_write_errors, remove_ours
-from cplcore.runtime.progress import progress_bar
 from cplcore.runtime.ranks import Ranks
 
 JOURNAL_FOLDER = ".journal"

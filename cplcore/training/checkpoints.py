@@ -17,8 +17,7 @@ from torch import Tensor
 
 from cplcore.model.saving import SHARD_BYTES
 from cplcore.runtime.errors import UserError, log, progress_log
-from cplcore.runtime.files import digest, remove_ours, write_json
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest, remove_ours, write_json
 from cplcore.runtime.text import read_json_object
 from cplcore.training.parallel import Sharded
 from cplcore.training.trainer import Trainer

@@ -12,8 +12,8 @@ from cplcore.model.packing import packed_tokens, unpacked_tokens
 from cplcore.model.settings import KernelSettings
 from cplcore.model.weights import empty_decoder
 from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
+from cplcore.training.costs import MOST_TOKENS, default_budget, footprint
 from cplcore.training.groups import Group, count_terms
-from cplcore.training.memory import MOST_TOKENS, default_budget, footprint
 from cplcore.training.plan import Plan, lora_spec
 from cplcore.training.schedule import balance, endless_steps, micro_batches
 from cplcore.training.settings import TrainSettings

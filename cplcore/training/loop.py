@@ -19,10 +19,9 @@ from cplcore.training.checkpoints import Checkpoints, Progress
 from cplcore.training.examples import as_training_data, rows_of
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.metrics_log import MetricsLog
+from cplcore.training.outputs import Result, adopt_result, claim_for_run, finished_result, plan_to_resume
 from cplcore.training.plan import Plan, make_plan, settle
 from cplcore.training.profiling import profiled
-from cplcore.training.results import Result, adopt_result
-from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainSettings
 from cplcore.training.trainer import Trainer, build_trainer

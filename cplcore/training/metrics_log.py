@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from cplcore.runtime.errors import progress_bar
 from cplcore.runtime.files import naming_write_errors, sync
-from cplcore.runtime.progress import progress_bar
 
 
 def _keep_first_lines(path: Path, count: int) -> None:

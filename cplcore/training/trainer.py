@@ -13,11 +13,10 @@ from cplcore.model.packing import PackedPass
 from cplcore.model.weights import empty_decoder, whole
 from cplcore.runtime.devices import peak_memory_bytes, peak_tflops, to_device
 from cplcore.runtime.errors import UserError
-from cplcore.training.flops import useful_flops
+from cplcore.training.costs import default_budget, footprint, useful_flops
 from cplcore.training.groups import Group
 from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLoss
-from cplcore.training.memory import default_budget, footprint
 from cplcore.training.objective import TOTALS_SHAPE, MicroBatch, StepObjective
 from cplcore.training.parallel import Replicated, Sharded
 from cplcore.training.plan import lora_spec

@@ -105,7 +105,7 @@ def test_another_zip_archive_is_refused_by_name(cpl, tmp_path):
 
 
 def test_bombs_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("cplcore.runtime.opening.MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr("cplcore.runtime.text.MAX_UNPACKED_BYTES", 2**20)
     text, header = "a" * 30_000, ["src", "ref"]
     repeated = pa.DictionaryArray.from_arrays([0] * 1000, [text])
     pq.write_table(pa.table({"src": repeated}), tmp_path / "repeated.parquet", store_schema=False)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from cplcore.model.adapter import copy_adapter
 from cplcore.model.config import ModelConfig
 from cplcore.model.lora import LoraSpec, initialise_lora, inject_lora, lora_modules
-from cplcore.model.notes import Notes
 from cplcore.model.saving import write_model
+from cplcore.model.source import Notes
 from cplcore.model.weights import Weights
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.errors import UserError

@@ -18,8 +18,7 @@ from cpl_kernels import _triton_attention, pack_sequences, tree_attention
 from cplcore.model.decoder import Kernels
 from cplcore.model.lora import inject_lora
 from cplcore.model.packing import Completion, PackedBatch, PackedPass, packed_tokens
-from cplcore.training.flops import useful_flops
-from cplcore.training.memory import MOST_TOKENS, footprint
+from cplcore.training.costs import MOST_TOKENS, footprint, useful_flops
 from tests.commands import ROOT
 from tests.kernels.test_attention import grown
 from tests.library import decoder_of

@@ -62,7 +62,7 @@ def test_kills_inside_each_part_of_a_save(job, whole, tmp_path):
         ("cplcore.runtime.files.sync", 3),
         ("pathlib.Path.rename", 1),
         ("os.rmdir", 1),
-        ("cplcore.model.notes.write_json", 1),
+        ("cplcore.model.source.write_json", 1),
     ]:
         prelude = f"""
 import itertools, os, pkgutil, unittest.mock, cplcore.cli.train

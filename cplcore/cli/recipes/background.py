@@ -1,5 +1,6 @@
-"""What a recipe's report shows of its training and sampling stages."""
+"""What a recipe's report shows beside the scores: a paper's figures, training curves, and the pairs."""
 
+import csv
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,11 +10,15 @@ from typing import Any
 
 from pydantic import RootModel
 
+from cplcore.cli.recipes.recipe_file import RecipeFile
+from cplcore.corpus.languages import language_code
 from cplcore.evaluation.report.charts import Chart, line_chart
 from cplcore.evaluation.report.formats import Cell, Number, Table
+from cplcore.evaluation.report.tables import Published
 from cplcore.preference.records import KINDS, Pair
 from cplcore.preference.selection import count_words
-from cplcore.runtime.text import read_json_object, read_records
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.text import read_json_object, read_lines, read_records
 
 # Each chart's lines, by their keys in metrics.jsonl.
 _CURVES: dict[str, dict[str, str]] = {
@@ -21,6 +26,25 @@ _CURVES: dict[str, dict[str, str]] = {
     "accuracy": {f"{kind}/accuracy": kind for kind in KINDS},
     "margin": {f"{kind}/margin": kind for kind in KINDS},
 }
+
+
+def published_figures(recipe: RecipeFile, systems: list[str]) -> Published:
+    """From a CSV with a column for each direction. A figure that was published only as their mean is labelled so."""
+    setting, common = recipe.top.get("published"), {key: str(own.value) for key, own in recipe.common.items()}
+    if not (setting and setting.value and {"model", "src_lang", "tgt_lang"} <= common.keys()):
+        return {}
+    path = setting.folder / setting.value
+    direction = "-".join(language_code(common[key]) for key in ("src_lang", "tgt_lang"))
+    figures: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    for number, row in enumerate(csv.DictReader(read_lines(path)), 2):
+        try:
+            is_ours = Path(common["model"]).name.casefold() == row["model"].casefold() and row["system"] in systems
+            if is_ours and direction in row:
+                label = row["system"] if row[direction] else f"{row['system']}, mean of all directions"
+                figures[label][row["output"]][row["metric"]] = float(row[direction] or row["mean"])
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{path}:{number}: a missing column or a bad figure: {error}") from None
+    return figures
 
 
 def training_charts(folders: Mapping[str, Path]) -> list[Chart]:

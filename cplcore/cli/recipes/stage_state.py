@@ -8,9 +8,8 @@ from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
 from cplcore.evaluation.metrics.custom import FunctionMetric
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import digest, write_json
-from cplcore.runtime.ledger import LEDGER_FILE, file_digest
-from cplcore.runtime.run_record import RECORD_FILE, our_names
+from cplcore.runtime.files import LEDGER_FILE, digest, file_digest, write_json
+from cplcore.runtime.out_folder import RECORD_FILE, our_names
 from cplcore.runtime.settings import EXECUTION_SETTINGS
 from cplcore.runtime.text import read_json_object
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cplcore.runtime.opening import PARQUET, WORKBOOK
+from cplcore.runtime.text import PARQUET, WORKBOOK
 
 
 class Format(NamedTuple):
@@ -16,9 +16,9 @@ XLIFF, TABBED = "XLIFF", "a table, with a tab in every line"
 _PROLOGUE = r"\A(<[?!][^<>]*>\s*)*"
 
 FORMATS = {
-    **dict.fromkeys((TEXT, TABBED), Format("text_or_table:read_text_or_table")),
-    CSV: Format("text_or_table:read_text_or_table", "csv"),
-    TSV: Format("text_or_table:read_text_or_table", "tsv"),
+    **dict.fromkeys((TEXT, TABBED), Format("tables:read_text_or_table")),
+    CSV: Format("tables:read_text_or_table", "csv"),
+    TSV: Format("tables:read_text_or_table", "tsv"),
     JSON: Format("json_rows:read_json_corpus", "jsonl json ndjson"),
     PARQUET: Format("json_rows:read_json_corpus"),
     WORKBOOK: Format("sheets:read_workbook"),

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 
-from cplcore.corpus.formats.directions import may_be
+from cplcore.corpus.formats.rows import may_be
 from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles

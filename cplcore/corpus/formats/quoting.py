@@ -8,8 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.opening import MAX_LINE
-from cplcore.runtime.text import read_lines
+from cplcore.runtime.text import MAX_LINE, read_lines
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 

@@ -13,7 +13,7 @@ from cplcore.corpus.formats.rows import Row, segments_of
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log, require_extra
-from cplcore.runtime.opening import check_unpacked_size, naming_damage
+from cplcore.runtime.text import check_unpacked_size, naming_damage
 
 _MOST_ROWS = 2**20  # Excel's own limit
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cplcore.corpus.formats.columns import in_language
-from cplcore.corpus.formats.directions import Directions
+from cplcore.corpus.formats.rows import Directions
 from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles

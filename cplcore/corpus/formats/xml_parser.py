@@ -10,8 +10,7 @@ from xml.parsers import expat
 from cplcore.corpus.formats import SGML
 from cplcore.corpus.kinds import file_kind
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.opening import MAX_LINE
-from cplcore.runtime.text import MAX_NESTING, read_chunks, read_lines
+from cplcore.runtime.text import MAX_LINE, MAX_NESTING, read_chunks, read_lines
 
 _Item = TypeVar("_Item")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import find_language, require_language
-from cplcore.evaluation.metrics.transformer import TransformerMetric
+from cplcore.evaluation.metrics.pretrained import TransformerMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.pretrained import length_batches, padded
-from cplcore.evaluation.metrics.transformer import TransformerMetric
+from cplcore.evaluation.metrics.pretrained import TransformerMetric, length_batches, padded
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import require_extra
 from cplcore.runtime.ranks import Ranks

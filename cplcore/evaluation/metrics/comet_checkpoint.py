@@ -10,7 +10,7 @@ from typing import Any
 
 from cplcore.evaluation.metrics.pretrained import TOKENIZER_FILES, files_in, loading, model_folder
 from cplcore.runtime.errors import UserError, missing_extra, require_extra
-from cplcore.runtime.opening import refuse_lfs_pointers
+from cplcore.runtime.text import refuse_lfs_pointers
 
 SETTINGS_FILE, _CHECKPOINT_FILE = "hparams.yaml", "checkpoints/model.ckpt"
 REGRESSION = ("regression_metric", "referenceless_regression_metric")

@@ -1,5 +1,6 @@
 """A user's own scoring function: given, or named as `package.module:function` or `path/to/file.py:function`."""
 
+import ast
 import importlib
 import math
 import sys
@@ -12,10 +13,31 @@ from typing import Any
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import RatioMetric, Scores, Statistics, flattened, regrouped
-from cplcore.evaluation.metrics.own_imports import own_imports
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest
+
+
+def _imported(file: Path, root: Path) -> Iterator[Path]:
+    """Each module that an import statement in `file` may stand for, as a path without its suffix."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(node, ast.Import):
+            yield from (root.joinpath(*alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = file.parents[node.level - 1] if node.level else root
+            yield from (start.joinpath(*(node.module or "").split("."), alias.name) for alias in node.names)
+
+
+def own_imports(file: Path, root: Path) -> list[Path]:
+    """The files under `root`, the folder that `file` is imported from, that it imports directly or through others."""
+    # Among installed libraries, only the file's own package is the user's.
+    own = root / file.relative_to(root).parts[0] if root.name in ("site-packages", "dist-packages") else root
+    found = [file]
+    for importer in found:
+        for module in (importer.with_suffix(""), *_imported(importer, root)):
+            for step in (step for step in (module, *module.parents) if step != root and step.is_relative_to(own)):
+                paths = step.with_name(f"{step.name}.py"), step / "__init__.py"
+                found += [path for path in paths if path.is_file() and path not in found]
+    return sorted(found[1:])
 
 
 def _import(where: str) -> ModuleType:

@@ -10,8 +10,7 @@ from cplcore.evaluation.metrics.base import Metric, cannot_rank
 from cplcore.evaluation.metrics.custom import FunctionMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.ranks import Ranks
 
 MetricChoice = str | Callable[..., Iterable[float]]

@@ -7,8 +7,13 @@ import torch
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import Scores, flattened, regrouped
-from cplcore.evaluation.metrics.pretrained import TOKENIZER_FILES, length_batches, model_folder, padded
-from cplcore.evaluation.metrics.transformer import TransformerMetric
+from cplcore.evaluation.metrics.pretrained import (
+    TOKENIZER_FILES,
+    TransformerMetric,
+    length_batches,
+    model_folder,
+    padded,
+)
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from cplcore.cli.recipes.published import published_figures
+from cplcore.cli.recipes.background import published_figures
 from cplcore.cli.recipes.recipe import read_stages
 from cplcore.cli.recipes.recipe_file import SHIPPED, read_recipe_file
 from tests.commands import finish, read_jsonl, start, write_jsonl

@@ -1,6 +1,6 @@
-"""What a rank holds in training, and so how many packed tokens a micro-batch may have.
+"""What a pass costs a rank in arithmetic and memory, and so how many packed tokens a micro-batch may have.
 
-Tests hold these figures against the allocations of real steps.
+Tests hold these figures against the operators and allocations of real steps.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from cplcore.model.decoder import Decoder
-from cplcore.model.lora import lora_modules
+from cplcore.model.decoder import Decoder, Projection
+from cplcore.model.lora import Lora, lora_modules
+from cplcore.model.packing import PackedBatch
 from cplcore.runtime.devices import usable_gpu_bytes
 
 # Fixed, because a budget that followed free memory would change the rounding of a resumed run.
@@ -18,6 +19,26 @@ CPU_TOKENS = 1024
 MOST_TOKENS = 16384
 # The head's scratch and library workspaces. On a CPU, mostly Python and PyTorch themselves.
 _HEADROOM_BYTES = {"cuda": 2 * 2**30, "cpu": 2**29}
+
+
+def useful_flops(model: Decoder, batch: PackedBatch) -> int:
+    """What MFU counts: masked scores, zeros and recomputation are not in it.
+
+    A product is run once forward, and once more for each side that wants a gradient.
+    """
+    config, rows, scored = model.config, len(batch.tree.tokens), len(batch.targets)
+    trains_base, first, last = model.head.requires_grad, model.layers[0], model.layers[-1]
+    multiplications = (2 + trains_base) * model.head.numel() * scored
+    for layer in model.layers:
+        for projection in (module for module in layer.children() if isinstance(module, Projection)):
+            trains_input = trains_base or projection is not first.qkv
+            a_row = (1 + trains_input + trains_base) * projection.weight.numel()
+            if isinstance(lora := projection.lora, Lora):
+                adapted = sum(own.stop - own.start for own in lora.rows.values())
+                a_row += (2 + trains_input) * lora.a.numel() + 3 * adapted * lora.rank
+            multiplications += a_row * (scored if layer is last and projection is not last.qkv else rows)
+    multiplications += 2 * 3 * len(model.layers) * config.num_attention_heads * config.head_dim * batch.visible_keys
+    return 2 * multiplications
 
 
 class Footprint(NamedTuple):
