@@ -6,31 +6,19 @@ The names in `__all__`, the `cpl` command and the files that it writes are publi
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from cplcore.cli.job import join_ranks
-    from cplcore.corpus.corpus import read_corpus
-    from cplcore.decoding.translating import Translator, translate
-    from cplcore.evaluation.evaluate import evaluate
-    from cplcore.evaluation.scoring import score
-    from cplcore.model.model import Model
-    from cplcore.preference.candidates import sample
-    from cplcore.preference.selection import select
-    from cplcore.runtime.errors import UserError
-    from cplcore.training.loop import train
+if TYPE_CHECKING:  # for editors and type checkers, which take `X as X` for an export
+    from cplcore.cli.job import join_ranks as join_ranks
+    from cplcore.corpus.corpus import read_corpus as read_corpus
+    from cplcore.decoding.translating import Translator as Translator
+    from cplcore.decoding.translating import translate as translate
+    from cplcore.evaluation.evaluate import evaluate as evaluate
+    from cplcore.evaluation.scoring import score as score
+    from cplcore.model.model import Model as Model
+    from cplcore.preference.candidates import sample as sample
+    from cplcore.preference.selection import select as select
+    from cplcore.runtime.errors import UserError as UserError
+    from cplcore.training.loop import train as train
 
-__all__ = [
-    "Model",
-    "Translator",
-    "UserError",
-    "evaluate",
-    "join_ranks",
-    "read_corpus",
-    "sample",
-    "score",
-    "select",
-    "train",
-    "translate",
-]
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -46,6 +34,7 @@ _MODULES = {
     "UserError": "runtime.errors",
     "train": "training.loop",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

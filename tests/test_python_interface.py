@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 import cplcore
 from cplcore import Model, UserError
+from cplcore.model.adapter import WEIGHTS_FILE
 from cplcore.model.source import ModelSource
 from tests.commands import ROOT, read_jsonl, write_jsonl
 from tests.library import interrupted
@@ -99,6 +101,22 @@ def test_adapters_come_and_go_and_leave_the_base_weights_their_bits(tiny, model,
     assert len(set(map(tuple, outputs))) == 3
     model.use_adapter(None)
     torch.testing.assert_close(dict(model.residence.for_training().named_parameters()), base, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "backend"), [("bfloat16", "torch"), ("float32", "triton")])
+def test_decoding_leaves_nothing_behind_that_training_meets(tiny, tmp_path, dtype, backend):
+    adapter, results = write_peft_adapter(tiny(), tmp_path), []
+    for decodes_first in (True, False):
+        model = Model(tiny(), adapter, dtype=dtype, backend=backend, **LANGUAGES)
+        with torch.inference_mode() if decodes_first else nullcontext():  # as a careful caller might
+            if decodes_first:
+                cplcore.translate(model, ["Hello."], max_new_tokens=2)
+            cplcore.train(model, [{"prompt": "a", "chosen": "b", "rejected": "c"}], objective="cpo", epochs=1)
+        results.append(model.adapter.tensors)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert not any(
+        map(torch.equal, *(map(own.get, results[0]) for own in (results[0], load_file(tmp_path / WEIGHTS_FILE))))
+    )
 
 
 def test_a_model_goes_on_from_its_full_fine_tune(tiny, tmp_path):

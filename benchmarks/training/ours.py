@@ -27,7 +27,7 @@ def make_trainer(model: Decoder, ranks: Ranks, micro_batch_tokens: int | None) -
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
     spread = Replicated(PackedPass(model), ranks, shared_figures(ranks.size))
-    return Trainer(spread, model.head.dtype, TrainSettings.checked(settings))
+    return Trainer(spread, model.head.dtype, TrainSettings.checked(settings), None)
 
 
 def _eager_head(hidden: Tensor, weight: Tensor, targets: Tensor, **_: Any) -> Tensor:

@@ -28,12 +28,9 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except Interrupted as stop:
-        log.info("%s", stop)
-        return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        log.info("interrupted")
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt as stop:
+        log.info("%s", str(stop) or "interrupted")
+        return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
     except Exception:
         if "RANK" not in os.environ:
             raise

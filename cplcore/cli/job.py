@@ -1,7 +1,6 @@
 """What a verb sets up: its ranks, its model, and a locked output that is none of its inputs."""
 
 import os
-from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,8 +70,8 @@ def require_same_inputs(options: Settings, ranks: Ranks) -> None:
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
+    """Makes the folder too."""
     with naming_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         try:
             return FileLock(folder / ".lock", timeout=0).acquire().lock
         except Timeout:
@@ -86,7 +85,7 @@ class LockedFolder(OutFolder):
         super().__init__(options.out, command, ranks)
         self.options, self.recorded["settings"] = options, options.model_dump(mode="json")
         self._lock: BaseFileLock | None = None
-        self._is_claimed = False
+        require_same_inputs(options, ranks)
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
         super().__exit__(error, *details)
@@ -98,9 +97,3 @@ class LockedFolder(OutFolder):
 
     def _hold(self, folder: Path) -> None:
         self._lock = self._lock or lock_folder(folder)
-
-    def claim(self, names: Collection[str], extended: Path | None = None) -> None:
-        if not self._is_claimed:
-            require_same_inputs(self.options, self.ranks)
-        self._is_claimed = True
-        super().claim(names, extended)

@@ -49,7 +49,8 @@ class StageLog(io.TextIOBase):
         for piece in filter(None, re.findall(r"\r?[^\r\n]*\n?", text)):
             self._line = piece if piece[0] == "\r" else self._line + piece
             if self._line[0] == "\r":
-                print(piece, end="", file=self.terminal, flush=True)
+                with suppress(OSError):  # a stage whose terminal has closed must still get to save
+                    print(piece, end="", file=self.terminal, flush=True)
             if piece[-1] == "\n":
                 self._keep(self._line.lstrip("\r"))
                 self._line = ""

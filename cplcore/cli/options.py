@@ -15,15 +15,20 @@ from cplcore.runtime.settings import Count, File, Files, Names, Settings, option
 from cplcore.training.settings import TrainSettings
 
 
-class TrainOptions(TrainSettings, ModelSettings, CorpusFiles):
+class _HeldOutFiles(Settings):
+    """Validation"""
+
+    valid_data: File | None = option(None, "held-out data of the same kind as --data")
+    valid_ref: File | None = option(None, "as --ref, for --valid-data")
+    valid_docs: File | None = option(None, "as --docs, for --valid-data")
+
+
+class TrainOptions(TrainSettings, _HeldOutFiles, ModelSettings, CorpusFiles):
     """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
 
     data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)  # type: ignore[assignment]
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
-    valid_data: File | None = option(None, "held-out data of the same kind as --data")
-    valid_ref: File | None = option(None, "as --ref, for --valid-data")
-    valid_docs: File | None = option(None, "as --docs, for --valid-data")
 
     def _check(self) -> None:
         self.require("model")

@@ -57,6 +57,7 @@ class Residence:
         self.kernels = choice.kernels
         return choice
 
+    @torch.inference_mode(False)  # weights that were made under a caller's could never be trained
     def for_training(self) -> Decoder:
         """With a copy of the adapter beside the base weights. `adapter` itself stays as it is."""
         weights, self._ready_with = self.weights, None

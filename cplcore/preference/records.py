@@ -78,6 +78,10 @@ class Pair(Record):
     rejected_cut_off: bool = False  # by the length cap, so it has no end-of-turn token
     beta: PositiveFloat | None = None  # in place of --beta, for this pair
 
+    @property
+    def name(self) -> str:
+        return f"{self.doc}#{self.index}"
+
 
 class Records(Generic[_Line]):
     """Lines to count, and to go through again and again. Each pass gets objects of its own.

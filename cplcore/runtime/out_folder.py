@@ -102,8 +102,9 @@ class OutFolder:
     def __init__(self, path: StrPath | None, command: str, ranks: Ranks) -> None:
         self.path, self.command, self.ranks = None if path is None else Path(path), command, ranks
         self.recorded: dict[str, Any] = {"settings": {}}
-        # This refuses another command's folder. A recipe writes no record of its own.
-        self.earlier = {} if command == "run" else self.read_record()
+        self.earlier: dict[str, Any] = {}
+        if command != "run":  # which writes no record of its own
+            self.earlier = self.on_main(partial(read_run_record, command=command)) or {}
         self._depth = 0
 
     @classmethod
@@ -126,9 +127,6 @@ class OutFolder:
     def on_main(self, work: Callable[[Path], Any]) -> Any:
         """Have rank 0 do `work` with the folder, if there is one."""
         return self.path and self.ranks.on_main(partial(work, self.path))
-
-    def read_record(self) -> dict[str, Any]:
-        return self.on_main(lambda folder: read_run_record(folder, self.command)) or {}
 
     def record(self, settings: dict[str, Any], **details: Any) -> None:
         """Add to run.json."""

@@ -8,6 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cplcore.corpus.corpus import Source
 from cplcore.model.model import Model
 from cplcore.prompts.conversations import holds_conversations
@@ -89,6 +91,7 @@ def _require_means(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None
         require_extra("--tensorboard", "tensorboard", "tensorboard")
 
 
+@torch.inference_mode(False)  # under a caller's no_grad, the steps would change nothing
 def train(
     model: Model,
     data: Source,

@@ -45,9 +45,7 @@ def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan
                 plan = plan_with(as_in_format_1)
                 if plan.fingerprints.items() <= earlier["inputs"].items():
                     if as_in_format_1:
-                        log.warning(
-                            "%s keeps the tokens that it began with; a new --out gets corrected ones", folder.path
-                        )
+                        log.warning("this run keeps the tokens that it began with; a new --out gets corrected ones")
                     return plan
     return plan_with(False)  # for another run's folder, to be refused with the cause
 
@@ -91,10 +89,8 @@ class Result:
         self.notes = Notes(prompting, model.source.weights.fingerprint if settings.lora_rank else None)
 
     def _adapter(self) -> Adapter:
-        source = self.model.source
-        return copy_adapter(
-            self.decoder, lora_spec(self.model, self.settings), source.name, source.revision, self.notes
-        )
+        source, spec = self.model.source, lora_spec(self.model, self.settings)
+        return copy_adapter(self.decoder, spec, source.name, source.revision, self.notes)
 
     def save(self, path: Path) -> None:
         ranks = self.model.ranks

@@ -62,3 +62,6 @@ class Sharded:
     def reduce(self, statistics: Tensor) -> Tensor:
         self.ranks.sum_(statistics)
         return statistics
+
+
+Spread = Replicated | Sharded

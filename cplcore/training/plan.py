@@ -41,9 +41,8 @@ def settle(settings: TrainSettings, model: Model) -> TrainSettings:
         if dropout := adapter.config.get("lora_dropout"):
             log.warning("%s has lora_dropout %s; it is trained further without dropout", adapter.name, dropout)
     unset = {name: value for name, value in usual.items() if getattr(settings, name) is None}
-    return settings.model_copy(
-        update=unset | {"max_length": min(settings.max_length, model.source.config.max_positions)}
-    )
+    max_length = min(settings.max_length, model.source.config.max_positions)
+    return settings.model_copy(update=unset | {"max_length": max_length})
 
 
 def lora_spec(model: Model, settings: TrainSettings) -> LoraSpec:

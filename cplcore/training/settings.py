@@ -51,16 +51,19 @@ class ValidationSettings(Settings):
     patience: Count | None = option(None, "stop after this many validations without a lower loss", ge=1)
 
 
-class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSettings):
+class PassSettings(Settings):
     """Speed and memory"""
 
-    objective: Literal["lm", "sft", "cpo", "cpl"] = option(..., "cpo takes the pairs within a condition, cpl all")
     save_every: Count = option(100, "steps between checkpoints; 0 saves only on a signal", ge=0)
     micro_batch_tokens: Count | None = option(None, "packed tokens a forward pass (default: what fits)", ge=1)
     activation_checkpointing: bool = option(False, "recompute each layer in the backward pass, to save memory")
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
     profile: bool = option(False, "write a trace and the top operators of three steps to OUT/profile")
     peak_tflops: Factor | None = option(None, "of one device, for MFU (default: known for A100, H100, H200)", ge=1e-6)
+
+
+class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSettings, PassSettings):
+    objective: Literal["lm", "sft", "cpo", "cpl"] = option(..., "cpo takes the pairs within a condition, cpl all")
 
     @property
     def on_pairs(self) -> bool:

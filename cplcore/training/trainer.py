@@ -18,7 +18,7 @@ from cplcore.training.groups import Group
 from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.objective import TOTALS_SHAPE, MicroBatch, StepObjective
-from cplcore.training.parallel import Replicated, Sharded
+from cplcore.training.parallel import Replicated, Sharded, Spread
 from cplcore.training.plan import lora_spec
 from cplcore.training.schedule import balance, micro_batches
 from cplcore.training.settings import TrainSettings
@@ -40,17 +40,11 @@ class Step:
 
 
 class Trainer:
-    def __init__(
-        self,
-        spread: Replicated | Sharded,
-        dtype: torch.dtype,
-        settings: TrainSettings,
-        own_loss: PairLoss | None = None,
-    ) -> None:
+    def __init__(self, spread: Spread, dtype: torch.dtype, settings: TrainSettings, loss: PairLoss | None) -> None:
+        """`loss` takes the place of the one that the settings name."""
         self.packed_pass, self.spread, self.settings = spread.packed_pass, spread, settings
-        self.pair_loss = None
-        if settings.on_pairs:
-            self.pair_loss = own_loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss]}")
+        loss = loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss]}")
+        self.pair_loss = loss if settings.on_pairs else None
         self.ranks, self.device = spread.ranks, spread.ranks.device
         self.peak_tflops = settings.peak_tflops or peak_tflops(self.device, dtype)
         self.optimizer = torch.optim.AdamW(
@@ -153,9 +147,8 @@ def build_trainer(model: Model, settings: TrainSettings, own_loss: PairLoss | No
     decoder.activation_checkpointing = settings.activation_checkpointing
     packed_pass = PackedPass(decoder, settings.label_smoothing)
     if not settings.lora_rank:
-        return Trainer(
-            Sharded(packed_pass, ranks, residence.dtype, residence.weights), residence.dtype, settings, own_loss
-        )
+        shards = Sharded(packed_pass, ranks, residence.dtype, residence.weights)
+        return Trainer(shards, residence.dtype, settings, own_loss)
     if not model.adapter:
         inject_lora(decoder, lora_spec(model, settings))
         initialise_lora(decoder, settings.seed)

@@ -121,7 +121,9 @@ def peak_of_a_sharded_run(ranks):
     packed_pass = PackedPass(empty_decoder(config))
     packed_pass.model.kernels = Kernels.all_on("torch")
     with profile(profile_memory=True) as recorded:
-        trainer = Trainer(Sharded(packed_pass, Ranks("cpu", 0, ranks), torch.bfloat16, None), torch.bfloat16, options)
+        trainer = Trainer(
+            Sharded(packed_pass, Ranks("cpu", 0, ranks), torch.bfloat16, None), torch.bfloat16, options, None
+        )
         for _ in range(2):
             trainer.launch(trainer.prepare(groups))
             trainer.optimizer.step()

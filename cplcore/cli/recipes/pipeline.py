@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
@@ -75,17 +74,18 @@ def _launch(stage: Stage, values: dict[str, Any], ranks: int, output: StageLog) 
     if received:
         raise Interrupted(f"stopped in stage {stage.name}; run the same command to resume", received[0])
     if process.returncode:
-        raise UserError(output.last_error or f"it ended with status {process.returncode}")
+        raise UserError(output.last_error or f"it ended with status {process.returncode}; see {output.path}")
 
 
-def _run_stage(stage: Stage, heading: str, ranks: int | None, log_file: Path) -> None:
-    state = StageState(stage)
+def _run_stage(stage: Stage, heading: str, options: RunOptions) -> None:
+    state, ranks = StageState(stage), options.ranks
     if state.status() == "finished":
         state.complete_record()
         return log.info("%s: already finished", heading)
-    log.info("%s: its log is %s", heading, log_file)
+    output = StageLog(options.out / f"{stage.name}.log")
+    log.info("%s: its log is %s", heading, output.path)
     values = {key: _downloaded(value, stage) for key, value in stage.values.items()}
-    gpus, output = 0 if values.get("device") == "cpu" else torch.cuda.device_count(), StageLog(log_file)
+    gpus = 0 if values.get("device") == "cpu" else torch.cuda.device_count()
     state.begin()
     try:
         # Triton's interpreter can only be switched on in a process that has not imported Triton yet.
@@ -98,7 +98,7 @@ def _run_stage(stage: Stage, heading: str, ranks: int | None, log_file: Path) ->
         raise UserError(f"stage {stage.name} failed: {error}") from None
     finally:
         if output.warnings:
-            log.info("%d warning%s in %s", output.warnings, "s" * (output.warnings > 1), log_file)
+            log.info("%d warning%s in %s", output.warnings, "s" * (output.warnings > 1), output.path)
     state.finish()
 
 
@@ -128,9 +128,7 @@ def run(options: RunOptions) -> None:
     with LockedFolder(options, "run", Ranks()) as out:
         out.claim(REPORT_FILES if systems else ())
         for number, stage in enumerate(stages, 1):
-            _run_stage(
-                stage, f"[{number}/{len(stages)}] {stage.name}", options.ranks, options.out / f"{stage.name}.log"
-            )
+            _run_stage(stage, f"[{number}/{len(stages)}] {stage.name}", options)
         if systems:
             out.on_main((report := _report(stages, note, published)).write)
             print(f"\n{report}\n\nReport: {options.out / 'report.html'}")

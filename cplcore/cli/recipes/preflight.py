@@ -18,14 +18,6 @@ from cplcore.runtime.errors import UserError, require_extra
 from cplcore.runtime.ranks import Ranks
 
 
-def _metrics(stage: Stage, options: Any) -> list[str]:
-    if stage.command == "eval":
-        return [*options.metrics, *([options.qe_metric] if "qe" in options.rerank else [])]
-    if stage.command == "sample" and ("metric" in stage.values or not options.candidates):
-        return [options.metric]
-    return []
-
-
 def _check(stage: Stage, seen: set[str]) -> None:
     def is_at_hand(value: Any) -> bool:
         return not (is_url(str(value)) or any(Path(value).is_relative_to(stage.folder.parent / n) for n in stage.needs))
@@ -55,7 +47,7 @@ def _check(stage: Stage, seen: set[str]) -> None:
 
     # Where only an adapter knows the language, any will do to see whether a metric can be had.
     settings = options.part(MetricSettings).with_defaults({"tgt_lang": "en"})
-    for name in _metrics(stage, options):
+    for name in stage.metrics:
         if is_new(name, settings):
             load_metric(name, settings, Ranks("cpu"))
 

@@ -33,6 +33,14 @@ class Stage:
     def kind(self) -> type[Settings]:
         return VERBS[self.command].options
 
+    @property
+    def metrics(self) -> list[str]:
+        options = self.options()
+        if self.command == "eval":
+            return [*options.metrics, *([options.qe_metric] if "qe" in options.rerank else [])]
+        uses_one = self.command == "sample" and ("metric" in self.values or not options.candidates)
+        return [options.metric] if uses_one else []
+
     def options(self, **replaced: Any) -> Any:
         return self.kind.checked(self.values | replaced | {"out": self.folder})
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
-from cplcore.evaluation.metrics.custom import FunctionMetric
+from cplcore.evaluation.metrics.loading import metric_version
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import LEDGER_FILE, digest, file_digest, write_json
 from cplcore.runtime.out_folder import RECORD_FILE, our_names
@@ -26,13 +26,10 @@ def _contents(path: Path) -> Any:
 def _read_on_the_side(stage: Stage) -> str:
     """A hash of what the stage reads without an option that names it as a file: metrics, and ContraPro's context."""
     options, read = stage.options(), list[Any]()
-    names = [getattr(options, key, "") for key in ("metric", "qe_metric")] + getattr(options, "metrics", [])
-    read += [FunctionMetric(name).signature for name in names if ":" in name]
-    paths = [Path(entry.partition("=")[2]).expanduser() for entry in getattr(options, "metric_models", [])]
-    paths += [
-        file for path in getattr(options, "contrastive", []) for file in path.parent.glob(f"{path.stem}.context.*")
-    ]
-    read += [_contents(file) for path in sorted(paths) for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+    for name in stage.metrics:
+        read += metric_version(name, options.metric_settings(name, with_defaults=False)).values()
+    for path in getattr(options, "contrastive", []):
+        read += map(_contents, sorted(path.parent.glob(f"{path.stem}.context.*")))
     return digest(read)
 
 
