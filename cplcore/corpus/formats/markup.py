@@ -27,57 +27,45 @@ class _Side:
 class _Document:
     id: str
     line: int
-    sides: list[_Side] = field(default_factory=list)
+    sides: list[_Side]
 
     def all(self, tag: str) -> list[_Side]:
         return [side for side in self.sides if side.tag == tag]
 
 
 class _Documents(XmlParser[_Document]):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._set: _Side | None = None
-        self._document: _Document | None = None
-        self._side: _Side | None = None
-        self._segment_id = ""
+    structure = ("seg", "doc", "src", "ref", "hyp")
+    _set: _Side | None = None
+    _document: _Document | None = None
+    _side: _Side | None = None
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         get = attributes.get
-        if self.pieces is not None:
-            if tag in ("seg", "doc", "src", "ref", "hyp"):
-                self.fail(f"<{tag}> inside <seg>")
-        elif tag in _SETS:
+        if tag in _SETS:
             if self._set:
                 self.fail("a second set of documents; keep each side in its own file")
             self._set = _Side(tag, get("srclang", "") if tag == "srcset" else get("trglang", get("tgtlang", "")))
         elif tag == "doc":
             if self._document or not (name := get("docid", get("id"))):
                 self.fail("<doc> has no id, or lies inside another")
-            self._document = _Document(name, self.line)
-            if self._set:
-                self._open(_Side(self._set.tag, self._set.language))
+            self._side = self._set and _Side(self._set.tag, self._set.language)
+            self._document = _Document(name, self.line, [self._side] if self._side else [])
         elif tag in ("src", "ref", "hyp") and self._document and not self._set:
-            self._open(_Side(tag, get("lang", ""), get("translator", "")))
+            self._side = _Side(tag, get("lang", ""), get("translator", ""))
+            self._document.sides.append(self._side)
         elif tag == "seg" and self._side:
             name = get("id", str(len(self._side.segments) + 1)).strip()
             if name in self._side.segments:
                 self.fail(f"a second <seg> with the id {name!r}")
-            self._segment_id, self.pieces = name, []
+            self.read_text_into(self._side.segments, name)
         elif tag == "seg" and not self._document:
             self.fail("<seg> outside any <doc>")
 
-    def _open(self, side: _Side) -> None:
-        assert self._document
-        self._side = side
-        self._document.sides.append(side)
-
     def end(self, tag: str) -> None:
-        if tag == "seg" and self.pieces is not None and self._side:
-            self._side.segments[self._segment_id] = self.take_text()
-        elif tag == "doc" and self._document:
+        if tag == "doc" and self._document:
             self.finished.append(self._document)
             self._document = self._side = None
-        elif self._side and tag == self._side.tag and self.pieces is None:
+        elif self._side and tag == self._side.tag:
             self._side = None
 
 

@@ -11,7 +11,6 @@ from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 
-_CODES = ("bpt", "ept", "it", "ph", "ut")  # these hold the original file's formatting, not its text
 _MOST_VARIANTS = 1000
 
 
@@ -19,28 +18,22 @@ class _Unit(NamedTuple):
     line: int
     source_language: str
     languages: list[str]
-    texts: list[str]
+    texts: dict[int, str]  # by their places in `languages`
 
 
 class _Parser(XmlParser[_Unit]):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.codes = self._open_codes = 0
-        self._source_language = self._language = ""
-        self._unit: _Unit | None = None
+    structure = ("seg", "tuv", "tu")
+    codes = ("bpt", "ept", "it", "ph", "ut")  # these hold the original file's formatting, not its text
+    _source_language = _language = ""
+    _unit: _Unit | None = None
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
-        if self.pieces is not None:
-            if tag in ("seg", "tuv", "tu"):
-                self.fail(f"<{tag}> inside <seg>")
-            self._open_codes += tag in _CODES
-            self.codes += tag in _CODES
-        elif tag == "header":
+        if tag == "header":
             self._source_language = attributes.get("srclang", "")
         elif tag == "tu":
             if self._unit:
                 self.fail("<tu> inside <tu>")
-            self._unit = _Unit(self.line, attributes.get("srclang", self._source_language), [], [])
+            self._unit = _Unit(self.line, attributes.get("srclang", self._source_language), [], {})
         elif tag == "tuv":
             self._language = attributes.get("xml:lang", attributes.get("lang", ""))  # `lang` until TMX 1.2
         elif tag == "seg":
@@ -48,19 +41,12 @@ class _Parser(XmlParser[_Unit]):
                 self.fail("<seg> outside a <tu>, or in a <tuv> that names no language")
             if len(self._unit.languages) == _MOST_VARIANTS:
                 self.fail(f"a unit is over the limit of {_MOST_VARIANTS:,} texts")
+            self.read_text_into(self._unit.texts, len(self._unit.languages))
             self._unit.languages.append(self._language)
-            self._language, self.pieces = "", []
-
-    def text(self, text: str) -> None:
-        if not self._open_codes:
-            super().text(text)
+            self._language = ""
 
     def end(self, tag: str) -> None:
-        if tag in _CODES and self.pieces is not None:
-            self._open_codes -= 1
-        elif tag == "seg" and self._unit:
-            self._unit.texts.append(self.take_text())
-        elif tag == "tu" and self._unit:
+        if tag == "tu" and self._unit:
             self.finished.append(self._unit)
             self._unit = None
 
@@ -99,7 +85,7 @@ def read_tmx(path: Path, files: CorpusFiles) -> Iterator[Segment]:
         directions.require_some()
     finally:  # a split stops reading early
         directions.report()
-        if parser.codes:
-            log.info("%s: left out %d inline formatting codes", path, parser.codes)
+        if parser.codes_seen:
+            log.info("%s: left out %d inline formatting codes", path, parser.codes_seen)
         if with_more:
             log.info("%s: %d units have several references. %s", path, with_more, FIRST_REFERENCE)

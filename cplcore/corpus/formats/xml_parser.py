@@ -1,4 +1,7 @@
-"""XML as a stream, through expat, within stated limits. No entity is ever defined, so none is expanded."""
+"""XML as a stream, through expat, within stated limits. No entity is ever defined, so none is expanded.
+
+ElementTree gives no line numbers and expands entities, and a tree could be held to the limits only once it was built.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -34,16 +37,20 @@ def _sgml_as_xml(path: Path) -> Iterator[str]:
 
 
 class XmlParser(ABC, Generic[_Item]):
-    """A subclass adds to `finished` as tags close, and collects a segment's text in `pieces` while that is a list."""
+    """A subclass sees the tags that lie outside texts. It asks for each text, and adds to `finished` as tags close."""
+
+    structure: tuple[str, ...]  # the tags that a text cannot hold
+    codes: tuple[str, ...] = ()  # the tags whose content is left out of a text
 
     def __init__(self, path: Path) -> None:
         self.path, self.finished = path, list[_Item]()
-        self.pieces: list[str] | None = None
-        self._depth = self._since_tag = 0
+        self.codes_seen = self._open_codes = self._depth = self._since_tag = 0
+        self._pieces: list[str] | None = None  # of the text that is being read
+        self._target: tuple[dict[Any, str], object] = {}, None
         self._expat = parser = expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
-        parser.CharacterDataHandler = self.text
+        parser.CharacterDataHandler = self._text
         parser.EntityDeclHandler = parser.SkippedEntityHandler = self._entity
 
     def __iter__(self) -> Iterator[_Item]:
@@ -66,6 +73,10 @@ class XmlParser(ABC, Generic[_Item]):
         finished, self.finished = self.finished, []
         return finished
 
+    def read_text_into(self, texts: dict[Any, str], key: object) -> None:
+        """The text of the <seg> that has just begun will be `texts[key]`."""
+        self._pieces, self._target = [], (texts, key)
+
     @property
     def line(self) -> int:
         return self._expat.CurrentLineNumber
@@ -80,21 +91,31 @@ class XmlParser(ABC, Generic[_Item]):
         self._depth += 1
         if self._depth > MAX_NESTING:
             self.fail(f"nested over the limit of {MAX_NESTING} levels")
-        if self.pieces is None:
+        tag = tag.lower()
+        if self._pieces is None:
             self._since_tag = 0
-        self.start(tag.lower(), {name.lower(): value for name, value in attributes.items()})
+            self.start(tag, {name.lower(): value for name, value in attributes.items()})
+        elif tag in self.structure:
+            self.fail(f"<{tag}> inside <seg>")
+        elif tag in self.codes:
+            self.codes_seen += 1
+            self._open_codes += 1
 
     def _end(self, tag: str) -> None:
         self._depth -= 1
-        self.end(tag.lower())
+        tag = tag.lower()
+        if self._pieces is None:
+            self.end(tag)
+        elif tag in self.codes:
+            self._open_codes -= 1
+        elif tag == "seg":
+            texts, key = self._target
+            texts[key] = "".join(self._pieces).strip()
+            self._pieces = None
 
-    def text(self, text: str) -> None:
-        if self.pieces is not None:
-            self.pieces.append(text)
-
-    def take_text(self) -> str:
-        pieces, self.pieces = self.pieces or [], None
-        return "".join(pieces).strip()
+    def _text(self, text: str) -> None:
+        if self._pieces is not None and not self._open_codes:
+            self._pieces.append(text)
 
     @abstractmethod
     def start(self, tag: str, attributes: dict[str, str]) -> None: ...
