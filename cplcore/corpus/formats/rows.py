@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats.columns import SEVERAL_REFERENCES, Columns, listed, plain_name
-from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment, all_or_no_ids
+from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -119,8 +119,10 @@ def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | N
     return Segment(doc_id or None, source or "", first, None, tuple(filter(None, more)))
 
 
-def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[tuple[str, Segment]]:
-    directions, unread, last_columns, empty, with_more = Directions(path, files), set[str](), None, 0, 0
+def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
+    directions, unread = Directions(path, files), set[str]()
+    last_columns = has_ids = None
+    empty = with_more = 0
     try:
         for where, columns, values in rows:
             if columns is not last_columns and len(unread) < _MOST_UNREAD_NAMES:
@@ -132,7 +134,12 @@ def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
                 empty += 1
             elif columns[4:] == (None, None, None) or directions.keeps(*_languages(where, columns, values)):
                 with_more += bool(segment.more_refs)
-                yield where, segment
+                if has_ids is None:
+                    has_ids = segment.doc is not None
+                if has_ids != (segment.doc is not None):  # a row without an id would be in no document
+                    has, have = ("no", "do") if has_ids else ("a", "do not")
+                    raise UserError(f"{where}: this row has {has} document id, but the rows before it {have}")
+                yield segment
         directions.require_some()
     finally:  # a split stops reading early
         directions.report()
@@ -140,7 +147,3 @@ def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
             log.info("%s: skipped %d rows without any text", path, empty)
         if with_more:
             log.info("%s: %d rows have several references. %s", path, with_more, FIRST_REFERENCE)
-
-
-def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
-    return all_or_no_ids(_placed_segments(path, rows, files))

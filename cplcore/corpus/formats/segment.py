@@ -1,10 +1,11 @@
 """What every reader yields, and the rules for documents that they share."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.errors import log
 
 _SUSPICIOUS_DOCUMENT = 2000  # segments between blank lines, on average
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
@@ -24,13 +25,8 @@ class Segment(NamedTuple):
         return bool(self.src.strip() and self.ref and self.ref.strip())
 
 
-def _numbered(rows: Iterable[Segment | None]) -> Iterator[tuple[int, Segment]]:
-    number, at_break = 0, True
-    for row in rows:
-        if row is not None:
-            number += at_break
-            yield number, row
-        at_break = row is None
+def _documents(rows: Iterable[Segment | None]) -> Iterator[Iterator[Segment]]:
+    return (filter(None, run) for is_text, run in groupby(rows, key=bool) if is_text)
 
 
 def between_breaks(path: Path, read: Callable[[], Iterable[Segment | None]], marked: bool = False) -> Iterator[Segment]:
@@ -38,25 +34,11 @@ def between_breaks(path: Path, read: Callable[[], Iterable[Segment | None]], mar
 
     The first pass also meets any error in the files, before a row has been handed on.
     """
-    documents = rows = 0
-    for number, _ in _numbered(read()):
-        documents, rows = number, rows + 1
-    if documents < 2 and not marked:
+    sizes = [sum(1 for _ in document) for document in _documents(read())]
+    if len(sizes) < 2 and not marked:
         yield from filter(None, read())
         return
-    if rows > _SUSPICIOUS_DOCUMENT * documents:
-        log.warning("%s: %d rows make only %d documents; check that its breaks are meant", path, rows, documents)
-    for number, row in _numbered(read()):
-        yield Segment(str(number), row.src, row.ref, row.line)
-
-
-def all_or_no_ids(rows: Iterable[tuple[str, Segment]]) -> Iterator[Segment]:
-    """Rows with their places in the file. A row without an id among rows with one would be in no document."""
-    has_ids = None
-    for where, row in rows:
-        if has_ids is None:
-            has_ids = row.doc is not None
-        if has_ids != (row.doc is not None):
-            has, have = ("no", "do") if has_ids else ("a", "do not")
-            raise UserError(f"{where}: this row has {has} document id, but the rows before it {have}")
-        yield row
+    if sum(sizes) > _SUSPICIOUS_DOCUMENT * len(sizes):
+        log.warning("%s: %d rows make only %d documents; check that its breaks are meant", path, sum(sizes), len(sizes))
+    for number, document in enumerate(_documents(read()), 1):
+        yield from (Segment(str(number), row.src, row.ref, row.line) for row in document)
