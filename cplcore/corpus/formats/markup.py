@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from cplcore.corpus.formats.rows import may_be
-from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -109,7 +109,7 @@ def _check_wmt_direction(path: Path, files: CorpusFiles) -> None:
             translators |= {side.translator for side in fitting}
     holds = f"{path} holds {', '.join(sorted(held)) or 'no references'}"
     if len(sources) > 1 or len(targets) > 1:
-        raise UserError(f"{holds}, so the direction is ambiguous; give --src-lang and --tgt-lang")
+        raise UserError(f"{holds}, {AMBIGUOUS}")
     if not sources or (held and not targets):
         raise UserError(f"{holds}, and nothing from {files.src_lang or 'any'} to {files.tgt_lang or 'any'}")
     if len(translators) > 1:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cplcore.corpus.formats.headers import NO_HEADER, refuse_unknown_header
 from cplcore.corpus.formats.quoting import read_cells, survey_quote_marks
-from cplcore.corpus.formats.segment import Segment, between_breaks
+from cplcore.corpus.formats.segment import AMBIGUOUS, Segment, between_breaks
 from cplcore.corpus.languages import same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -22,7 +22,7 @@ def _source_is_first(path: Path, languages: tuple[str, str], files: CorpusFiles)
     forward, backward = fits(*languages), fits(*languages[::-1])
     holds = f"{path}: by its name, the columns are {languages[0]} and {languages[1]}"
     if forward and backward:
-        raise UserError(f"{holds}, so the direction is ambiguous; give --src-lang and --tgt-lang")
+        raise UserError(f"{holds}, {AMBIGUOUS}")
     if not (forward or backward):
         raise UserError(f"{holds}, not {files.src_lang or 'any'} and {files.tgt_lang or 'any'}")
     return forward

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats.columns import SEVERAL_REFERENCES, Columns, listed, plain_name
-from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -42,7 +42,7 @@ def _fits(label: str, wanted: str | None) -> bool:
 class Directions:
     def __init__(self, path: Path | InMemory, files: CorpusFiles) -> None:
         self.path, self._wanted = path, (files.src_lang, files.tgt_lang)
-        self._first = ["", ""]  # the first source and target language among the rows that were kept
+        self._first: dict[str, str] = {}  # each side's first language among the rows that were kept
         self._kept, self._others = 0, Counter[str]()
 
     def keeps(self, *labels: str) -> bool:
@@ -50,14 +50,11 @@ class Directions:
         if not all(map(_fits, labels, self._wanted)):
             self.skip("-".join(label or "?" for label in labels))
             return False
-        for side, label in enumerate(labels):
+        for side, label in zip(("sources", "targets"), labels, strict=True):
             if written := _written_language(label):
-                first = self._first[side] = self._first[side] or label
+                first = self._first.setdefault(side, label)
                 if written != _written_language(first):
-                    raise UserError(
-                        f"{self.path} has {('sources', 'targets')[side]} in {first} and in {label}, "
-                        "so the direction is ambiguous; give --src-lang and --tgt-lang"
-                    )
+                    raise UserError(f"{self.path} has {side} in {first} and in {label}, {AMBIGUOUS}")
         self._kept += 1
         return True
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cplcore.runtime.errors import log
 
 _SUSPICIOUS_DOCUMENT = 2000  # segments between blank lines, on average
+AMBIGUOUS = "so the direction is ambiguous; give --src-lang and --tgt-lang"
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cplcore.corpus.formats.columns import in_language
 from cplcore.corpus.formats.rows import Directions
-from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -62,10 +62,7 @@ def _sides(unit: _Unit, files: CorpusFiles, where: str) -> tuple[list[int], list
         targets = [number for number in everything if number not in sources]
     for side in (sources, targets):
         if len(found := sorted({labels[number].lower() for number in side})) > 1:
-            raise UserError(
-                f"{where}: both {found[0]} and {found[1]} fit, so the direction is ambiguous; "
-                "give --src-lang and --tgt-lang as the file has them"
-            )
+            raise UserError(f"{where}: both {found[0]} and {found[1]} fit, {AMBIGUOUS} as the file has them")
     if len(sources) > 1 or set(sources) & set(targets):
         raise UserError(f"{where}: the unit has two sources, or one text that fits both --src-lang and --tgt-lang")
     return sources, targets
