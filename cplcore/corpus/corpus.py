@@ -11,10 +11,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
-from cplcore.corpus.formats.json_rows import in_columns, read_json_rows
-from cplcore.corpus.formats.rows import segments_of
+from cplcore.corpus.formats.json_rows import read_json_corpus
 from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.kinds import file_kind, require_file
+from cplcore.corpus.kinds import file_kind
 from cplcore.corpus.languages import require_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -137,7 +136,8 @@ def read_segments(files: CorpusFiles) -> Iterator[Segment]:
     path = files.data
     assert path
     for file in filter(None, (path, files.ref, files.docs)):
-        require_file(file)
+        if file.exists() and not (file.is_file() or file.is_dir()):
+            raise UserError(f"{file} is a pipe or a device, but must be read more than once; save it to a file")
     for language in files.languages.values():
         require_language(language)
     _check_options(path, kind := file_kind(path), files)
@@ -148,7 +148,7 @@ def _sentences(items: InMemory, files: CorpusFiles) -> list[Sentence]:
     if all(isinstance(item, Sentence) for item in items):
         return items
     rows = InMemory({"doc": "1", "src": item} if isinstance(item, str) else item for item in items)
-    return place_in_documents(segments_of(rows, in_columns(read_json_rows(rows), files), files))
+    return place_in_documents(read_json_corpus(rows, files))
 
 
 def as_corpus(data: "Source", languages: dict[str, Any]) -> Corpus:

@@ -11,6 +11,7 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import binary_kind, read_chunks, read_lines
 
 _START_CHARACTERS, _START_LINES, _LINES_SEEN = 2**16, 100, 20  # what a file's kind is told from
+_BY_SUFFIX = {suffix: kind for kind, own in FORMATS.items() for suffix in own.suffixes.split()}
 _JSON_ROW = re.compile(r"""(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
 _JSON_LIST = re.compile(r'\[\s*(\[\s*)?"([^"\\\n]|\\.)*"\s*[,\]]')
 _LANGUAGE_CODE = re.compile("[a-z]{2}(-[A-Z]{2})?")
@@ -33,17 +34,13 @@ def _are_column_names(cells: list[str]) -> bool:
 
 
 def _kind_by_name(path: Path) -> str | None:
-    return next(
-        (kind for kind, own in FORMATS.items() if "." in path.name and suffix(path) in own.suffixes.split()), None
-    )
+    return _BY_SUFFIX.get(suffix(path)) if "." in path.name else None
 
 
 def _kind_by_start(path: Path, start: str) -> str:
     lines = [line.strip() for line in start.split("\n") if line.strip()][:_LINES_SEEN]
-    fitting = (
-        kind for kind, own in FORMATS.items() if own.start and re.search(own.start, "\n".join(lines), re.I | re.M)
-    )
-    kind = next(fitting, None)
+    head = "\n".join(lines)
+    kind = next((kind for kind, own in FORMATS.items() if own.start and re.search(own.start, head, re.I | re.M)), None)
     if suffix(path) == "xml":
         return kind if kind in (TMX, XLIFF) else XML
     if kind or not lines:
@@ -86,8 +83,3 @@ def file_kind(path: Path) -> str:
     if path.exists() and not path.is_file():
         return TEXT
     return binary_kind(path) or _kind_by_name(path) or _kind_by_start(path, first_characters(path))
-
-
-def require_file(path: Path) -> None:
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is a pipe or a device, but must be read more than once; save it to a file")

@@ -27,9 +27,9 @@ ASK_FOR_COLUMNS = "name the columns with --columns SRC,REF"
 
 class Columns(NamedTuple):
     names: Sequence[str]
-    doc: int | None
-    src: int | None
-    ref: int | None
+    doc: int | None = None
+    src: int | None = None
+    ref: int | None = None
     src_lang: int | None = None
     tgt_lang: int | None = None
     direction: int | None = None  # both languages in one cell, as en-de
@@ -98,7 +98,7 @@ def _with_languages(columns: Columns, where: str) -> Columns:
 def _as_given(names: Sequence[str], wanted: Sequence[str], where: str) -> Columns:
     found = [[number for number, name in enumerate(names) if name.strip() == one] if one else [] for one in wanted]
     if any(one and not numbers for one, numbers in zip(wanted, found, strict=True)):
-        return Columns(names, None, None, None)
+        return Columns(names)
     src, ref, doc = (_only(numbers, names, where, "rename one") for numbers in found)
     return Columns(names, document_column(names, where) if doc is None else doc, src, ref)
 

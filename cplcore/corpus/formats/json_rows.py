@@ -1,6 +1,6 @@
 """JSONL, one JSON array or Parquet: rows with named keys, or Hugging Face's `translation` rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,9 +68,9 @@ def read_json_rows(path: Path | InMemory) -> Iterator[tuple[str, dict[str, Any]]
         yield where, row
 
 
-def in_columns(rows: Iterable[tuple[str, dict[str, Any]]], files: CorpusFiles) -> Iterator[Row]:
-    columns = Columns([], None, None, None)
-    for where, row in rows:
+def _corpus_rows(path: Path | InMemory, files: CorpusFiles) -> Iterator[Row]:
+    columns = Columns([])
+    for where, row in read_json_rows(path):
         if not row:
             continue
         if isinstance(texts := row.get("translation"), dict):
@@ -86,8 +86,8 @@ def in_columns(rows: Iterable[tuple[str, dict[str, Any]]], files: CorpusFiles) -
         yield where, columns, list(row.values())
 
 
-def read_json_corpus(path: Path, files: CorpusFiles) -> Iterator[Segment]:
-    return segments_of(path, in_columns(read_json_rows(path), files), files)
+def read_json_corpus(path: Path | InMemory, files: CorpusFiles) -> Iterator[Segment]:
+    return segments_of(path, _corpus_rows(path, files), files)
 
 
 def _output_rows(path: Path) -> Iterator[Row]:

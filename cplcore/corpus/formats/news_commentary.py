@@ -60,8 +60,11 @@ def read_news_commentary(path: Path, languages: tuple[str, str], files: CorpusFi
     for number, cells in _cells(path, quoted):
         if cells and not rows:
             refuse_unknown_header(cells, f"{path}:{number}")
-        rows, with_tab, unclear = rows + bool(cells), with_tab + (len(cells) > 1), unclear + (len(cells) > 2)
-        first_unclear = first_unclear or number * (len(cells) > 2)
+        if len(cells) > 2 and not unclear:
+            first_unclear = number
+        rows += bool(cells)
+        with_tab += len(cells) > 1
+        unclear += len(cells) > 2
     if rows and not with_tab:
         raise UserError(f"{path}: no line has two texts with a tab between them, and there is no header")
     if files.quoted is None:

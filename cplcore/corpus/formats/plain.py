@@ -19,10 +19,9 @@ _TALK_TAG = re.compile(r"\s*</?(doc|url|keywords|speaker|talkid|title|descriptio
 
 def _side_by_side(src: Path, ref: Path | None, docs: Path | None) -> Iterator[tuple[str, ...]]:
     """The files' lines in step. Blank lines past the end of a shorter file shift nothing, and are let pass."""
-    readers = zip((src, ref, docs), (read_lines, read_plain_lines, read_document_ids), strict=True)
-    files = [(path, read(path)) for path, read in readers if path]
-    paths = [path for path, _ in files]
-    for row in zip_longest(*(lines for _, lines in files)):
+    paths = [path for path in (src, ref, docs) if path]
+    readers = (src, read_lines), (ref, read_plain_lines), (docs, read_document_ids)
+    for row in zip_longest(*(read(path) for path, read in readers if path)):
         if None not in row:
             yield row
         elif any(line and line.strip() for line in row):

@@ -48,13 +48,9 @@ def _corpus_sheets(path: Path, book: Any, files: CorpusFiles) -> dict[Any, Heade
     return headers
 
 
-def _value(cell: Any) -> Any:
+def _sheet_rows(place: str, sheet: Any, header: Header) -> Iterator[Row]:
     from openpyxl.utils.escape import unescape
 
-    return unescape(cell.value).strip() if isinstance(cell.value, str) else "" if cell.value is None else cell.value
-
-
-def _sheet_rows(place: str, sheet: Any, header: Header) -> Iterator[Row]:
     columns = header.columns
     read = [at for at in columns[1:] if at is not None]
     if header.line > 1:
@@ -66,9 +62,12 @@ def _sheet_rows(place: str, sheet: Any, header: Header) -> Iterator[Row]:
             continue
         values: list[Any] = [""] * len(cells)
         for at in read:
+            value = "" if cells[at].value is None else cells[at].value
             if cells[at].data_type == "e":
                 raise UserError(f"{place}:{number}: {columns.names[at]!r} holds the error {cells[at].value}, not text")
-            values[at] = str(_value(cells[at])) if at == columns.doc else _value(cells[at])  # an id may be a date
+            if isinstance(value, str):
+                value = unescape(value).strip()
+            values[at] = str(value) if at == columns.doc else value  # an id may be a date
         yield f"{place}:{number}", columns, values
 
 

@@ -29,14 +29,10 @@ def _first_rows(path: Path, separator: str, count: int) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in rows]
 
 
-def tab_header(path: Path, files: CorpusFiles) -> Header | None:
+def _tab_header(path: Path, files: CorpusFiles) -> Header | None:
     """A header that names both sides, between tabs, with at most a title above it."""
     headers = possible_headers({"\t": _first_rows(path, "\t", _TITLE_LINES + 1)}, files, path)
     return next((header for header in headers if header.columns.is_full), None)
-
-
-def find_header(path: Path, files: CorpusFiles) -> Header:
-    return choose_header({one: _first_rows(path, one, ROWS_SEARCHED) for one in _SEPARATORS}, files, path)
 
 
 def _is_quoted(path: Path, header: Header) -> bool:
@@ -68,7 +64,8 @@ def _rows(path: Path, header: Header, quoted: bool) -> Iterator[Row]:
         log.info("%s: skipped %d repeats of the header", path, repeats)
 
 
-def read_table(path: Path, header: Header, files: CorpusFiles) -> Iterator[Segment]:
+def _read_table(path: Path, files: CorpusFiles, header: Header | None = None) -> Iterator[Segment]:
+    header = header or choose_header({one: _first_rows(path, one, ROWS_SEARCHED) for one in _SEPARATORS}, files, path)
     if header.line > 1:
         log.info("%s: the header is line %d; the lines above it are skipped", path, header.line)
     quoted = _is_quoted(path, header) if files.quoted is None else files.quoted
@@ -87,16 +84,16 @@ def read_text_or_table(path: Path, files: CorpusFiles) -> Iterator[Segment]:
         return read_plain(path, files.ref, files.docs)
     kind = file_kind(path)
     if files.columns or kind == CSV:
-        return read_table(path, find_header(path, files), files)
+        return _read_table(path, files)
     # A spreadsheet's "Unicode text" is a TSV file named .txt.
-    if header := tab_header(path, files):
-        return read_table(path, header, files)
+    if header := _tab_header(path, files):
+        return _read_table(path, files, header)
     if kind == TSV:
         languages = language_pair(path.name)
         # A header of these languages says the columns' order, even where the options give only one of them.
-        if languages and not tab_header(path, CorpusFiles(src_lang=languages[0], tgt_lang=languages[1])):
+        if languages and not _tab_header(path, CorpusFiles(src_lang=languages[0], tgt_lang=languages[1])):
             return read_news_commentary(path, languages, files)
-        return read_table(path, find_header(path, files), files)
+        return _read_table(path, files)
     if kind == TABBED:
         log.warning("%s: every line has a tab, and is read whole; if it is a table, give --columns, such as 1,2", path)
     return read_plain(path, None, None)
