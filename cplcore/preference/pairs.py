@@ -160,11 +160,12 @@ class _Reader:
         if not (src and tgt) or row.get("required_directions") not in (None, "", f"{src}-{tgt}"):
             self.dropped["for another direction"] += 1
             return None
+        gpt4, alma = f"gpt4_{tgt}", f"alma_{tgt}"
         if row.get("Delta") and (delta := field("Delta", int | float)):
-            chosen, rejected = (f"gpt4_{tgt}", f"alma_{tgt}")[:: 1 if delta > 0 else -1]
+            chosen, rejected = (gpt4, alma) if delta > 0 else (alma, gpt4)
             rated = _Rated()
         else:
-            systems = {tgt: f"ref_{tgt}", f"gpt4_{tgt}": f"gpt4_{tgt}", f"alma_{tgt}": f"alma_{tgt}"}
+            systems = {tgt: f"ref_{tgt}", gpt4: gpt4, alma: alma}
             scores = {key: field(f"{system}_{_ALMA_SCORER}", int | float) for key, system in systems.items()}
             chosen, rejected = max(scores, key=scores.__getitem__), min(scores, key=scores.__getitem__)
             rated = validated(_Rated, {"score_chosen": scores[chosen], "score_rejected": scores[rejected]}, where)

@@ -13,15 +13,7 @@ import regex
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
-from cplcore.prompts.chat_template import (
-    Frame,
-    Slot,
-    find_template,
-    plain_template,
-    render_answer_frame,
-    render_frame,
-    with_addition,
-)
+from cplcore.prompts.chat_template import ChatTemplate, Frame, Slot, find_template, plain_template, with_addition
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest, file_digest
@@ -44,7 +36,8 @@ def _declared_stops(folder: Path) -> list[int]:
     stops = []
     for path in (folder / "generation_config.json", folder / "config.json"):
         declared = optional_json_object(path).get("eos_token_id")
-        stops += [] if declared is None else declared if isinstance(declared, list) else [declared]
+        if declared is not None:
+            stops += declared if isinstance(declared, list) else [declared]
         if not all(isinstance(stop, int) for stop in stops):
             raise UserError(f"{path}: eos_token_id must be a token id or a list of them")
     return stops
@@ -79,22 +72,22 @@ class ChatTokenizer:
         own_template = find_template(folder, config)
         self.uses_template = bool(use_template and own_template)
         if use_template and own_template:
-            self._template = own_template
+            self._template = ChatTemplate(own_template, self._named, folder)
         else:
             begin = self._original.decode(self._begin_of_text, skip_special_tokens=False)
-            self._template = plain_template(begin, added[self.end_of_text].content)
+            self._template = ChatTemplate(plain_template(begin, added[self.end_of_text].content), self._named, folder)
 
         # Qwen3's <think> is not marked special, but its template gives it a meaning.
-        meaningful = self._template + (own_template or "")
+        meaningful = self._template.text + (own_template or "")
         controls = specials | {t.content: number for number, t in added.items() if t.content in meaningful}
         self._secret = secrets.token_hex(8)
-        self._encoder, self._original_ids = self._rename(controls, self._secret)
+        self._encoder, self._original_ids = self._rename(controls)
         self._control = regex.compile(r"\L<names>", names=list(controls) or [self._secret])
         self._frames: dict[tuple[str, ...], Frame] = {}
         asked = self._frame(("user",))  # a faulty template fails now, before any long work
 
-        addition, self._answer, after = render_answer_frame(self._template, self._named, folder)
-        self.template = with_addition(self._template, addition)  # gives other programs our prompts
+        addition, self._answer, after = self._template.answer_frame()
+        self.template = with_addition(self._template.text, addition)  # gives other programs our prompts
         self._addition = self._disguised(addition)
         self._before_answer = "a" + asked.end + self._addition
         closing = self._control.search(after)
@@ -141,7 +134,7 @@ class ChatTokenizer:
 
     def _frame(self, roles: tuple[str, ...]) -> Frame:
         if roles not in self._frames:
-            slots, end = render_frame(self._template, self._named, roles, self.folder)
+            slots, end = self._template.frames(roles)[0]
             frame = Frame([slot._replace(before=self._disguised(slot.before)) for slot in slots], self._disguised(end))
             if not self._finds_controls("".join(slot.before + "a" for slot in frame.slots) + frame.end):
                 raise UserError(
@@ -156,13 +149,13 @@ class ChatTokenizer:
         slots, end = self._frame(roles)
         return "".join(slot.fill(texts) for slot in slots) + end + self._addition
 
-    def _rename(self, controls: dict[str, int], secret: str) -> tuple[Tokenizer, Tokens]:
+    def _rename(self, controls: dict[str, int]) -> tuple[Tokenizer, Tokens]:
         """A tokenizer with the control tokens renamed, and the table from its ids to the model's."""
         stripped: dict[str, Any] = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
         encoder = Tokenizer.from_str(json.dumps(json.loads(self._original.to_str()) | stripped))
         model_ids = {}
         for number, token in self._original.get_added_tokens_decoder().items():
-            name = secret + token.content if token.content in controls else token.content
+            name = self._secret + token.content if token.content in controls else token.content
             encoder.add_tokens(
                 [AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)]
             )

@@ -105,41 +105,40 @@ def _frame_of(text: str) -> Frame:
     return Frame(slots, text[start:])
 
 
-def _render(
-    template: str, special_tokens: dict[str, str], roles: Sequence[str], folder: Path, paddings: Sequence[str] = ("",)
-) -> list[Frame]:
-    """A frame for each of the paddings, which go around the last turn."""
-    *earlier, last = ({"role": role, "content": _PLACEHOLDER.format(number)} for number, role in enumerate(roles))
-    conversations = [[*earlier, last | {"content": padding + last["content"] + padding}] for padding in paddings]
-    reply = _run(json.dumps([template, special_tokens, conversations]))
-    if "error" in reply:
-        raise UserError(f"{folder}: the chat template failed on the turns {', '.join(roles)}: {reply['error']}")
-    frames = [_frame_of(text) for text in reply["texts"]]
-    # A template for prompts alone may leave the answer out.
-    prompt_turns = list(range(len(roles) - (roles[-1] == "assistant")))
-    if sorted(slot.turn for slot in frames[0].slots) not in (prompt_turns, list(range(len(roles)))):
-        raise UserError(f"{folder}: the chat template does not write each of the turns {', '.join(roles)} exactly once")
-    return frames
+class ChatTemplate(NamedTuple):
+    text: str
+    special_tokens: dict[str, str]
+    folder: Path
 
+    def frames(self, roles: Sequence[str], paddings: Sequence[str] = ("",)) -> list[Frame]:
+        """A frame for each of the paddings, which go around the last turn."""
+        *earlier, last = ({"role": role, "content": _PLACEHOLDER.format(number)} for number, role in enumerate(roles))
+        conversations = [[*earlier, last | {"content": padding + last["content"] + padding}] for padding in paddings]
+        reply = _run(json.dumps([self.text, self.special_tokens, conversations]))
+        turns = f"the turns {', '.join(roles)}"
+        if "error" in reply:
+            raise UserError(f"{self.folder}: the chat template failed on {turns}: {reply['error']}")
+        frames = [_frame_of(text) for text in reply["texts"]]
+        # A template for prompts alone may leave the answer out.
+        prompt_turns = list(range(len(roles) - (roles[-1] == "assistant")))
+        if sorted(slot.turn for slot in frames[0].slots) not in (prompt_turns, list(range(len(roles)))):
+            raise UserError(f"{self.folder}: the chat template does not write each of {turns} exactly once")
+        return frames
 
-def render_frame(template: str, special_tokens: dict[str, str], roles: Sequence[str], folder: Path) -> Frame:
-    return _render(template, special_tokens, roles, folder)[0]
+    def answer_frame(self) -> AnswerFrame:
+        asked = self.frames(("user",))[0].end
+        answered, padded = self.frames(("user", "assistant"), ("", "\n"))
+        gap, slot, end = "", Slot("", 0), ""
+        if len(answered.slots) == 2:
+            (_, (before, _, left, right)), end = answered
+            gap = before.removeprefix(asked) if before.startswith(asked) else ""
+            # Qwen3 strips line breaks alone.
+            left = "\n" if left == "" and padded.slots == answered.slots else left
+            right = "\n" if right == "" and padded.end == end else right
+            slot = Slot("", 0, left, right)
 
-
-def render_answer_frame(template: str, special_tokens: dict[str, str], folder: Path) -> AnswerFrame:
-    asked = render_frame(template, special_tokens, ("user",), folder).end
-    answered, padded = _render(template, special_tokens, ("user", "assistant"), folder, ("", "\n"))
-    gap, slot, end = "", Slot("", 0), ""
-    if len(answered.slots) == 2:
-        (_, (before, _, left, right)), end = answered
-        gap = before.removeprefix(asked) if before.startswith(asked) else ""
-        # Qwen3 strips line breaks alone.
-        left = "\n" if left == "" and padded.slots == answered.slots else left
-        right = "\n" if right == "" and padded.end == end else right
-        slot = Slot("", 0, left, right)
-
-    if thought := _OPEN_THOUGHT.search(asked + gap):
-        bracket, name, space = thought.groups()
-        return AnswerFrame(gap + f"\n\n{bracket}/{name}\n\n".removeprefix(space), slot, end)
-    addition = gap.rstrip(" ") if gap.strip() else ""
-    return AnswerFrame(addition, slot._replace(before=gap.removeprefix(addition)), end)
+        if thought := _OPEN_THOUGHT.search(asked + gap):
+            bracket, name, space = thought.groups()
+            return AnswerFrame(gap + f"\n\n{bracket}/{name}\n\n".removeprefix(space), slot, end)
+        addition = gap.rstrip(" ") if gap.strip() else ""
+        return AnswerFrame(addition, slot._replace(before=gap.removeprefix(addition)), end)
