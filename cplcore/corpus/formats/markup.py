@@ -48,8 +48,10 @@ class _Documents(XmlParser[_Document]):
         elif tag == "doc":
             if self._document or not (name := get("docid", get("id"))):
                 self.fail("<doc> has no id, or lies inside another")
-            self._side = self._set and _Side(self._set.tag, self._set.language)
-            self._document = _Document(name, self.line, [self._side] if self._side else [])
+            self._document = _Document(name, self.line, [])
+            if self._set:
+                self._side = _Side(self._set.tag, self._set.language)
+                self._document.sides.append(self._side)
         elif tag in ("src", "ref", "hyp") and self._document and not self._set:
             self._side = _Side(tag, get("lang", ""), get("translator", ""))
             self._document.sides.append(self._side)
