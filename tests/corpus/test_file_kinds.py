@@ -208,3 +208,21 @@ def test_tmx_gives_the_wanted_languages_without_formatting_codes(corpus):
     assert "ambiguous" in corpus("m.xml", text, fails=True, tgt_lang=None)
     assert corpus("memory.tmx", src_lang=None, tgt_lang=None)[0] == [GATE, WINTER]
     assert "both de-at and de-de" in corpus("m.tmx", _tmx([("en", "a"), ("de-DE", "A"), ("de-AT", "B")]), fails=True)
+
+
+def test_a_formatting_code_is_left_out_with_all_that_it_holds(corpus):
+    rows, log = corpus("m.tmx", _tmx([("en", "a<ph>x<sub><it>y</it>z</sub></ph> <hi>b</hi>"), ("de", "A")]))
+    assert rows == [("a b", "A")] and "left out 2 inline" in log
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('<tmx><tu><tuv lang="en"><seg>a\n<tuv>', "<tuv> inside <seg>"),
+        ("<tmx><tu>\n<tu>", "<tu> inside <tu>"),
+        ('<dataset><doc id="1"><src><seg>a\n<SEG>', "<seg> inside <seg>"),
+        ('<dataset><doc id="1"><src><seg>a</seg>\n<seg id="1">', "a second <seg> with the id '1'"),
+    ],
+)
+def test_a_misplaced_tag_is_named_with_its_line(corpus, text, cause):
+    assert f"a.xml:2: {cause}" in corpus("a.xml", text, fails=True)
