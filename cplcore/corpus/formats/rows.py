@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats.columns import SEVERAL_REFERENCES, Columns, listed, plain_name
-from cplcore.corpus.formats.segment import FIRST_REFERENCE, Segment, all_or_no_ids
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -42,7 +42,7 @@ def _fits(label: str, wanted: str | None) -> bool:
 class Directions:
     def __init__(self, path: Path | InMemory, files: CorpusFiles) -> None:
         self.path, self._wanted = path, (files.src_lang, files.tgt_lang)
-        self._first = ["", ""]  # the first source and target language among the rows that were kept
+        self._first: dict[str, str] = {}  # each side's first language among the rows that were kept
         self._kept, self._others = 0, Counter[str]()
 
     def keeps(self, *labels: str) -> bool:
@@ -50,14 +50,11 @@ class Directions:
         if not all(map(_fits, labels, self._wanted)):
             self.skip("-".join(label or "?" for label in labels))
             return False
-        for side, label in enumerate(labels):
+        for side, label in zip(("sources", "targets"), labels, strict=True):
             if written := _written_language(label):
-                first = self._first[side] = self._first[side] or label
+                first = self._first.setdefault(side, label)
                 if written != _written_language(first):
-                    raise UserError(
-                        f"{self.path} has {('sources', 'targets')[side]} in {first} and in {label}, "
-                        "so the direction is ambiguous; give --src-lang and --tgt-lang"
-                    )
+                    raise UserError(f"{self.path} has {side} in {first} and in {label}, {AMBIGUOUS}")
         self._kept += 1
         return True
 
@@ -119,8 +116,10 @@ def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | N
     return Segment(doc_id or None, source or "", first, None, tuple(filter(None, more)))
 
 
-def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[tuple[str, Segment]]:
-    directions, unread, last_columns, empty, with_more = Directions(path, files), set[str](), None, 0, 0
+def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
+    directions, unread = Directions(path, files), set[str]()
+    last_columns = has_ids = None
+    empty = with_more = 0
     try:
         for where, columns, values in rows:
             if columns is not last_columns and len(unread) < _MOST_UNREAD_NAMES:
@@ -132,7 +131,12 @@ def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
                 empty += 1
             elif columns[4:] == (None, None, None) or directions.keeps(*_languages(where, columns, values)):
                 with_more += bool(segment.more_refs)
-                yield where, segment
+                if has_ids is None:
+                    has_ids = segment.doc is not None
+                if has_ids != (segment.doc is not None):  # a row without an id would be in no document
+                    has, have = ("no", "do") if has_ids else ("a", "do not")
+                    raise UserError(f"{where}: this row has {has} document id, but the rows before it {have}")
+                yield segment
         directions.require_some()
     finally:  # a split stops reading early
         directions.report()
@@ -140,7 +144,3 @@ def _placed_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
             log.info("%s: skipped %d rows without any text", path, empty)
         if with_more:
             log.info("%s: %d rows have several references. %s", path, with_more, FIRST_REFERENCE)
-
-
-def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
-    return all_or_no_ids(_placed_segments(path, rows, files))
