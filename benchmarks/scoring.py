@@ -138,7 +138,7 @@ def memory(metric: CometMetric, data: Path, size: int) -> dict[str, Any]:
     sentences, candidates = workload(data, size)
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(Path(folder), Ranks(metric.device.type))
-        metric.score_candidates(sentences[:1], candidates[:1])
+        metric.score_candidates(sentences[:1] * CANDIDATES, candidates[0])
         run = partial(score_sentences, metric, sentences, candidates, journal)
         peak = harness.peak_extra_bytes(run, metric.device)
     text_bytes = sum(len(text.encode()) for texts in candidates for text in texts)

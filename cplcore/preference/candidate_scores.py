@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,28 +25,31 @@ SCORED_TOGETHER = {"cpu": 16, "cuda": 96}
 
 def try_metric(metric: Metric, sentence: Sentence) -> None:
     """Score once: whatever is wrong with the metric shows now, not after hours of sampling."""
-    metric.score_candidates([sentence], [[sentence.ref or sentence.src]])
+    metric.score_candidates([sentence], [sentence.ref or sentence.src])
 
 
 def score_sentences(
     metric: Metric, sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], journal: Journal
 ) -> list[dict[str, Any]]:
     """For each sentence, `scores` of its candidates by metric, and `tallies`."""
-    keys = []
-    for _, numbers in groupby(range(len(sentences)), key=lambda number: id(sentences[number].document)):
-        own = list(numbers)
-        document = digest(
-            [metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in sentences[own[0]].document]]
-        )
-        keys += [digest([document, sentences[number].index, texts[number]]) for number in own]
+    documents = {id(sentence.document): sentence.document for sentence in sentences}
+    hashes = {
+        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in document]])
+        for key, document in documents.items()
+    }
+    keys = [digest([hashes[id(s.document)], s.index, own]) for s, own in zip(sentences, texts, strict=True)]
 
     def work(numbers: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
         size = SCORED_TOGETHER[journal.ranks.device.type]
         for start in range(0, len(numbers), size):
             batch = numbers[start : start + size]
-            parts, tallies = metric.score_parts([sentences[n] for n in batch], [texts[n] for n in batch])
-            for place, number in enumerate(batch):
-                yield number, {"scores": {part: own[place] for part, own in parts.items()}, "tallies": tallies[place]}
+            owners = [sentences[n] for n in batch for _ in texts[n]]
+            columns = metric.score_candidates(owners, [text for n in batch for text in texts[n]])
+            unread = {name: iter(column) for name, column in columns.items()}
+            for number in batch:
+                own = {name: list(islice(column, len(texts[number]))) for name, column in unread.items()}
+                tallies = {name: round(sum(own.pop(name))) for name in metric.tallies if name in own}
+                yield number, {"scores": own, "tallies": tallies}
 
     results = journal_for(metric, journal).map(keys, work, f"score ({metric.name})", "sentence")
     metric.release()

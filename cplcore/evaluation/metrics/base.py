@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
 
 Statistics = NDArray[np.float64]
-Scores = list[list[float]]
+Columns = dict[str, list[float]]  # by name, a figure for each output
 
 
 class Metric(Protocol):
@@ -24,20 +23,15 @@ class Metric(Protocol):
     needs_reference: bool = True
     needs_source: bool = False
     needs_documents: bool = False
+    tallies: tuple[str, ...] = ()  # what it counts beside the score, such as over-long segments
 
     def prepare(self, test_set: Sequence[Sentence]) -> None:
         """See the whole, before `statistics` gets its parts."""
         return
 
-    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
-        """A score from 0 to 1 for each candidate of each sentence."""
-        raise cannot_rank(self.name)
-
-    def score_parts(
-        self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]
-    ) -> tuple[dict[str, Scores], list[dict[str, int]]]:
-        """Those scores under this metric's name and each one's that it is made of, and each sentence's tallies."""
-        return {self.name: self.score_candidates(sentences, candidates)}, [{} for _ in sentences]
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+        """If it `can_rank`: scores from 0 to 1 under its name and those of its parts, and 0 or 1 under any tallies."""
+        raise NotImplementedError
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
         """[segments, k]: figures that add up over any set of segments, which is what resampling needs."""
@@ -58,7 +52,6 @@ class RatioMetric(Metric):
     """A metric whose statistics are a sum, the count to divide it by, and then one column for each of `tallies`."""
 
     scale = 100.0
-    tallies: tuple[str, ...] = ()
 
     def aggregate(self, sums: Statistics) -> float:
         """NaN where nothing was scored: any number would be taken for a result."""
@@ -67,25 +60,9 @@ class RatioMetric(Metric):
     def counts(self, sums: Statistics) -> dict[str, int]:
         return {name: round(count) for name, count in zip(self.tallies, sums[2:].tolist(), strict=True)}
 
-    def _table(self, rows: Sequence[Sequence[float]], width: int | None = None) -> Statistics:
-        return np.array(rows, np.float64).reshape(len(rows), width or 2 + len(self.tallies))
-
-
-def cannot_rank(name: str) -> UserError:
-    return UserError(f"the metric {name} is for reporting on a test set, and cannot rank single candidates")
+    def _table(self, rows: Sequence[Sequence[float]]) -> Statistics:
+        return np.array(rows, np.float64).reshape(len(rows), 2 + len(self.tallies))
 
 
 def journal_for(metric: Metric, journal: Journal) -> Journal:
     return journal if metric.is_journaled else Journal(None, journal.ranks)
-
-
-def flattened(sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> tuple[list[Sentence], list[str]]:
-    """Each candidate beside its sentence."""
-    owners = [sentence for sentence, texts in zip(sentences, candidates, strict=True) for _ in texts]
-    return owners, [text for texts in candidates for text in texts]
-
-
-def regrouped(scores: Sequence[float], candidates: Sequence[Sequence[str]]) -> Scores:
-    """The reverse of `flattened`."""
-    remaining = iter(scores)
-    return [[next(remaining) for _ in texts] for texts in candidates]

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.metrics.english import EnglishMetric, Tagged, count_phrases, ngrams
@@ -59,7 +61,7 @@ class BlondeMetric(EnglishMetric):
         for reference, output in zip(self.tag(s.ref for s in sentences), self.tag(outputs), strict=True):
             pairs = zip(_features(reference), _features(output), strict=True)
             rows.append([count.total() for wanted, found in pairs for count in (wanted & found, wanted, found)])
-        return self._table(rows, width=3 * (len(_CATEGORIES) + len(_ORDERS)))
+        return np.array(rows, np.float64)
 
     def aggregate(self, sums: Statistics) -> float:
         matches, wanted, found = sums.reshape(-1, 3).T.tolist()
@@ -68,6 +70,3 @@ class BlondeMetric(EnglishMetric):
             return 200 * recall * precision / (recall + precision)
         own = _CATEGORIES.index(self.name.removeprefix("blonde-"))
         return 200 * matches[own] / (wanted[own] + found[own]) if wanted[own] + found[own] else math.nan
-
-    def counts(self, sums: Statistics) -> dict[str, int]:
-        return {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, model_slot
-from cplcore.evaluation.metrics.base import RatioMetric, Scores, Statistics, flattened, regrouped
+from cplcore.evaluation.metrics.base import Columns, RatioMetric, Statistics
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.evaluation.metrics.comet_model import CometModel, Embedded, Text, Triple
 from cplcore.evaluation.metrics.pretrained import files_digest
@@ -75,8 +75,10 @@ class CometMetric(RatioMetric):
             ref=_in_context(sentence.ref or "", references, self._recipe) if self.needs_reference else None,
         )
 
-    def _score(self, sentences: Sequence[Sentence], outputs: Sequence[str], keep: bool) -> Statistics:
-        """[outputs, parts, 3]: the score, whether a segment is over-long, and whether context was cut."""
+    def _score(
+        self, sentences: Sequence[Sentence], outputs: Sequence[str], keep: bool
+    ) -> tuple[Statistics, Statistics]:
+        """The scores [outputs, parts], and the flags [outputs, tallies]."""
         if self._with_context and not self._said_no_documents and any(s.doc is None for s in sentences):
             self._said_no_documents = True
             log.warning("the corpus has no documents, so d-COMET has no context and equals COMET")
@@ -89,24 +91,15 @@ class CometMetric(RatioMetric):
         table = np.array(scored, np.float64).reshape(len(pairs), len(self._parts), 3)
         if not np.isfinite(table).all():
             raise UserError(f"{self._checkpoint.name} gave a score that is not a number; its weights may be damaged")
-        return table
+        return table[:, :, 0], table[:, :, 1 : 1 + len(self.tallies)].max(1)
 
-    def score_parts(
-        self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]
-    ) -> tuple[dict[str, Scores], list[dict[str, int]]]:
-        table = self._score(*flattened(sentences, candidates), keep=False)
-        columns = dict(zip(self._parts, table[:, :, 0].T, strict=True)) | {self.name: table[:, :, 0].mean(1)}
-        flags = {name: regrouped(table[:, :, 1 + n].max(1).tolist(), candidates) for n, name in enumerate(self.tallies)}
-        tallies = [{name: round(sum(own[n])) for name, own in flags.items()} for n in range(len(sentences))]
-        return {name: regrouped(column.tolist(), candidates) for name, column in columns.items()}, tallies
-
-    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
-        return self.score_parts(sentences, candidates)[0][self.name]
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+        scores, flags = self._score(sentences, outputs, keep=False)
+        parts = dict(zip(self._parts, scores.T.tolist(), strict=True))
+        return parts | {self.name: scores.mean(1).tolist()} | dict(zip(self.tallies, flags.T.tolist(), strict=True))
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        table = self._score(sentences, outputs, keep=True)
-        rows = np.column_stack(
-            [table[:, :, 0].mean(1), np.ones(len(table)), table[:, :, 1 : 1 + len(self.tallies)].max(1)]
-        )
+        scores, flags = self._score(sentences, outputs, keep=True)
+        rows = np.column_stack([scores.mean(1), np.ones(len(scores)), flags])
         rows[[sentence.doc is not None and sentence.index < self._skip for sentence in sentences]] = 0
         return rows

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import RatioMetric, Scores, Statistics, flattened, regrouped
+from cplcore.evaluation.metrics.base import Columns, RatioMetric, Statistics
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
 
@@ -28,7 +28,10 @@ def _imported(file: Path, root: Path) -> Iterator[Path]:
 
 
 def own_imports(file: Path, root: Path) -> list[Path]:
-    """The files under `root`, the folder that `file` is imported from, that it imports directly or through others."""
+    """The files under `root`, the folder that `file` is imported from, that it imports directly or through others.
+
+    `modulefinder` fails on namespace packages, and `sys.modules` lacks what a function imports only when it runs.
+    """
     # Among installed libraries, only the file's own package is the user's.
     own = root / file.relative_to(root).parts[0] if root.name in ("site-packages", "dist-packages") else root
     found = [file]
@@ -110,12 +113,12 @@ class FunctionMetric(RatioMetric):
                 raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
         return scores
 
-    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
-        return regrouped(self._scores(*flattened(sentences, candidates)), candidates)
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+        return {self.name: self._scores(sentences, outputs)}
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
         scored = [n for n, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
-        scores = dict(
-            zip(scored, self._scores([sentences[n] for n in scored], [outputs[n] for n in scored]), strict=True)
-        )
-        return self._table([(scores.get(n, 0), n in scores) for n in range(len(sentences))])
+        rows = self._table([(0, 0)] * len(sentences))
+        rows[scored, 0] = self._scores([sentences[n] for n in scored], [outputs[n] for n in scored])
+        rows[scored, 1] = 1
+        return rows

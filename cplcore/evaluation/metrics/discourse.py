@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import regex
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Statistics
+from cplcore.evaluation.metrics.base import RatioMetric, Statistics
 from cplcore.evaluation.metrics.english import EnglishMetric, Tagged, count_phrases
 
 _NAME_LABELS = ("PERSON", "NORP", "GPE", "FAC", "ORG", "WORK_OF_ART")  # as in BlonDe
@@ -27,7 +27,7 @@ def _mentions(name: str, text: str | None) -> int:
     return len(regex.findall(rf"(?<!\w){regex.escape(name)}(?!\w)", text or ""))
 
 
-class InstanceMetric(EnglishMetric):
+class InstanceMetric(EnglishMetric, RatioMetric):
     """The share of the reference's instances that the output gets right."""
 
     def counts(self, sums: Statistics) -> dict[str, int]:

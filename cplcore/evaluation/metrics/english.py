@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.corpus.languages import language_code
-from cplcore.evaluation.metrics.base import RatioMetric
+from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.pretrained import files_digest, files_in, loading
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, require_extra
@@ -47,7 +47,7 @@ def _pipeline(name: str) -> tuple[Any, str, dict[str, Tagged]]:
     return nlp, files_digest(*files_in(nlp.path, ["*", *(f"{part}/**/*" for part in ("vocab", *nlp.pipe_names))])), {}
 
 
-class EnglishMetric(RatioMetric):
+class EnglishMetric(Metric):
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
         if not settings.tgt_lang or language_code(settings.tgt_lang) != "en":
             raise UserError(f"the metric {name} is defined for translations into English alone (--tgt-lang en)")

@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from cplcore.evaluation.metrics import METRICS
-from cplcore.evaluation.metrics.base import Metric, cannot_rank
+from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.custom import FunctionMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, did_you_mean
@@ -32,7 +32,7 @@ def load_metric(choice: MetricChoice, settings: MetricSettings, ranks: Ranks, to
             known += f"; for a COMET checkpoint, use the metric comet with --metric-models comet={choice}"
         raise UserError(f"unknown metric {choice!r}{did_you_mean(choice, METRICS)}; known: {known}")
     if to_rank and not METRICS[choice].can_rank:  # now: loading it may ask for models or settings in vain
-        raise cannot_rank(choice)
+        raise UserError(f"the metric {choice} is for reporting on a test set, and cannot rank single candidates")
     return resolve_name(f"cplcore.evaluation.metrics.{METRICS[choice].place}")(choice, settings, ranks)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Scores, flattened, regrouped
+from cplcore.evaluation.metrics.base import Columns
 from cplcore.evaluation.metrics.pretrained import (
     TOKENIZER_FILES,
     TransformerMetric,
@@ -64,6 +64,6 @@ class MetricX(TransformerMetric):
                 found[distinct[n]] = [score, 1, len(whole[n]) >= MAX_TOKENS]
         return [found[text] for text in texts]
 
-    def score_candidates(self, sentences: Sequence[Sentence], candidates: Sequence[Sequence[str]]) -> Scores:
-        errors = self.statistics(*flattened(sentences, candidates))[:, 0]
-        return regrouped((1 - errors / WORST_SCORE).tolist(), candidates)
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+        errors = self.statistics(sentences, outputs)[:, 0]
+        return {self.name: (1 - errors / WORST_SCORE).tolist()}

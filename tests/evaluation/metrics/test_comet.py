@@ -37,6 +37,15 @@ def metric_of(name, folder, device="cpu", **options):
     return load_metric(name, MetricSettings(metric_models=[f"{slot}={folder}"], **options), Ranks(device))
 
 
+def columns_of(metric, sentences, candidates):
+    owners = [sentence for sentence, texts in zip(sentences, candidates, strict=True) for _ in texts]
+    return metric.score_candidates(owners, [text for texts in candidates for text in texts])
+
+
+def scores_of(metric, sentences, candidates):
+    return np.reshape(columns_of(metric, sentences, candidates)[metric.name], (len(sentences), -1)).tolist()
+
+
 def predict(folder, samples, context=False):
     from comet import load_from_checkpoint
 
@@ -82,7 +91,7 @@ def test_each_kind_of_model_scores_as_predict_does(checkpoint, name, kind, chang
     assert metric.needs_source and metric.needs_reference == (name != "cometkiwi")
     if name == "cometkiwi":
         samples = [{"src": sample["src"], "mt": sample["mt"]} for sample in samples]
-    assert_scores(metric.score_candidates(SENTENCES, CANDIDATES), predict(folder, samples))
+    assert_scores(scores_of(metric, SENTENCES, CANDIDATES), predict(folder, samples))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -93,13 +102,13 @@ def test_d_comet_and_the_mean_score_as_predict_does(checkpoint, recipe, device):
     plain = predict(folder, samples_of(SENTENCES, CANDIDATES))
     in_context = predict(folder, samples_of(SENTENCES, CANDIDATES, recipe), context=True)
     assert np.abs(plain - in_context).max() > 1e-2
-    parts, _ = metric_of("comet-mean", folder, device, preset=recipe).score_parts(SENTENCES, CANDIDATES)
+    parts = columns_of(metric_of("comet-mean", folder, device, preset=recipe), SENTENCES, CANDIDATES)
     assert_scores(parts["comet"], plain)
     assert_scores(parts["d-comet"], in_context)
     assert_scores(parts["comet-mean"], (plain + in_context) / 2)
     # Alone, a sentence still has its document, and the metric serves twice in one process.
     alone = metric_of("d-comet", folder, device, comet_context=recipe)
-    assert_scores([alone.score_candidates([s], [c]) for s, c in zip(SENTENCES, CANDIDATES, strict=True)], in_context)
+    assert_scores([scores_of(alone, [s], [c]) for s, c in zip(SENTENCES, CANDIDATES, strict=True)], in_context)
 
 
 def encoder_inputs(metric):
@@ -121,7 +130,7 @@ def test_the_encoder_reads_what_the_tokenizer_makes_of_the_joined_text(checkpoin
     def check(texts, output, recipe):
         last = place_in_documents(Segment("d", text, text[::-1]) for text in texts)[-1:]
         seen[recipe].clear()
-        metrics[recipe].score_candidates(last, [[output]])
+        scores_of(metrics[recipe], last, [[output]])
         expected = metrics[recipe].model.tokenizer(list(samples_of(last, [[output]], recipe)[0].values()))
         assert set(map(tuple, seen[recipe])) == set(map(tuple, expected["input_ids"]))
 
@@ -131,7 +140,7 @@ def test_the_encoder_reads_what_the_tokenizer_makes_of_the_joined_text(checkpoin
 def test_each_distinct_text_is_embedded_once_and_equal_candidates_tie_exactly(checkpoint):
     metric = metric_of("comet-mean", checkpoint("regression"))
     seen = encoder_inputs(metric)
-    scores = metric.score_candidates(SENTENCES, CANDIDATES)
+    scores = scores_of(metric, SENTENCES, CANDIDATES)
     samples = samples_of(SENTENCES, CANDIDATES) + samples_of(SENTENCES, CANDIDATES, "paper")
     assert len(seen) == len({text for sample in samples for text in sample.values()})
     assert all(own[0] == own[-1] for own in scores)
@@ -198,7 +207,7 @@ def test_a_separator_inside_a_segment_does_not_move_the_pooling(checkpoint, inde
         return torch.cat([states[:1], states[-own_length:]]).mean(0, keepdim=True)
 
     sides = embed(sample["src"], sentence.src), embed(sample["mt"], output), embed(sample["ref"], sentence.ref)
-    ours = metric.score_candidates([sentence], [[output]])
+    ours = scores_of(metric, [sentence], [[output]])
     assert_scores(ours, model.estimate(*sides).score.tolist())
     assert abs(ours[0][0] - predict(folder, [sample], context=True)[0]) > 1e-3
 
@@ -218,11 +227,11 @@ def test_the_reported_mean_can_leave_out_each_documents_opening(checkpoint):
 def test_weights_are_loaded_late_and_can_be_released(checkpoint):
     metric = metric_of("comet", checkpoint("regression") / "checkpoints/model.ckpt")
     assert metric.signature and "model" not in vars(metric)
-    first = metric.score_candidates(SENTENCES, CANDIDATES)
+    first = scores_of(metric, SENTENCES, CANDIDATES)
     weights = weakref.ref(metric.model.model.encoder)
     metric.release()
     assert weights() is None
-    assert metric.score_candidates(SENTENCES, CANDIDATES) == first
+    assert scores_of(metric, SENTENCES, CANDIDATES) == first
 
 
 def test_a_model_that_cannot_give_the_metric_is_refused(checkpoint):
@@ -246,7 +255,7 @@ def test_damaged_checkpoints_are_refused(checkpoint, tmp_path):
     ]:
         damage()
         with pytest.raises(UserError, match=message):
-            metric_of("comet", folder).score_candidates(SENTENCES, CANDIDATES)
+            scores_of(metric_of("comet", folder), SENTENCES, CANDIDATES)
 
 
 @pytest.mark.parametrize("absent", ["comet", "pkg_resources"])
@@ -265,7 +274,7 @@ def test_the_signature_covers_the_hyperparameters_and_the_encoders_files(tmp_pat
     ]:
         (folder / name).write_text((folder / name).read_text().replace(old, new))
         metric = metric_of("comet", folder)
-        found[metric.signature] = metric.score_candidates(SENTENCES[:1], [["le chat"]])[0][0]
+        found[metric.signature] = scores_of(metric, SENTENCES[:1], [["le chat"]])[0][0]
     assert len(set(found.values())) == 3
 
 
@@ -273,4 +282,4 @@ def test_the_signature_covers_the_hyperparameters_and_the_encoders_files(tmp_pat
 def test_a_git_lfs_pointer_is_named(tmp_path, name):
     (write_tiny_comet(tmp_path) / name).write_text(LFS_POINTER)
     with pytest.raises(UserError, match=f"{name} is a Git LFS pointer"):
-        metric_of("comet", tmp_path).score_candidates(SENTENCES, CANDIDATES)
+        scores_of(metric_of("comet", tmp_path), SENTENCES, CANDIDATES)

@@ -94,7 +94,9 @@ def test_scores_follow_the_published_recipe(folder, name, device):
     assert max(lengths) == 1535 and scores[-1] == pytest.approx(expected[-1], abs=1e-3)
     assert metric.counts(rows.sum(0)) == {"over-long": 1}
     assert not metric.higher_is_better and metric.needs_reference == (name == "metricx")
-    assert metric.score_candidates(SENTENCES[:1], [outputs[:1]]) == [[pytest.approx(1 - expected[0] / 25, abs=1e-5)]]
+    assert metric.score_candidates(SENTENCES[:1], outputs[:1]) == {
+        metric.name: [pytest.approx(1 - expected[0] / 25, abs=1e-5)]
+    }
 
 
 @pytest.mark.parametrize(("gain", "clipped"), [(-1, 0), (100, 25)])
