@@ -67,6 +67,7 @@ def _projections(attention: Any) -> tuple[nn.Module, ...]:
 
 
 class AltiMetric(TransformerMetric):
+    architecture = "M2M100Model"
     needs_reference = False
     needs_source = True
     tallies = ("over-long", "undefined")
@@ -85,11 +86,6 @@ class AltiMetric(TransformerMetric):
                 )
             self._languages.append(token)
         self.settings = f"|languages:{'-'.join(self._languages)}"
-
-    def load(self) -> Any:
-        from transformers import M2M100Model
-
-        return self.read_weights(M2M100Model)
 
     def source_shares(self, source: list[int], target: list[int]) -> Tensor:
         """For each of the decoder's inputs, how much of its last state goes back to the source."""

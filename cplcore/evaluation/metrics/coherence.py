@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.pretrained import TransformerMetric, length_batches, padded
+from cplcore.evaluation.metrics.pretrained import TransformerMetric, padded_batches
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import require_extra
 from cplcore.runtime.ranks import Ranks
@@ -36,9 +36,7 @@ class CoherenceMetric(TransformerMetric):
             from sentence_transformers import SentenceTransformer
 
             return SentenceTransformer(str(self.folder), device="cpu")
-        from transformers import AutoModel
-
-        return self.read_weights(AutoModel)
+        return super().load()
 
     def _embed(self, texts: list[str]) -> tuple[torch.Tensor, list[bool]]:
         """The texts' embeddings, and which of them were cut to the encoder's length."""
@@ -51,12 +49,10 @@ class CoherenceMetric(TransformerMetric):
             limit = config.max_position_embeddings - (config.pad_token_id + 1) * ("roberta" in config.model_type)
             rows = tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
             vectors = torch.empty(len(texts), config.hidden_size)
-            for batch in length_batches([len(row) for row in rows], self.device):
-                ids, mask = padded([rows[n] for n in batch], tokenizer.pad_token_id, self.device)
+            for batch, ids, mask in padded_batches(rows, tokenizer.pad_token_id, self.device):
                 output = self.model(input_ids=ids, attention_mask=mask)
-                vectors[batch] = (
-                    output.last_hidden_state[:, 0] if self._pooling == "cls" else output.pooler_output
-                ).cpu()
+                pooled = output.last_hidden_state[:, 0] if self._pooling == "cls" else output.pooler_output
+                vectors[batch] = pooled.cpu()
         return vectors, [len(row) > limit for row in tokenizer(texts, verbose=False)["input_ids"]]
 
     def rows(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[list[float]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
-from cplcore.evaluation.metrics.pretrained import fitting, length_batches, loading, padded
+from cplcore.evaluation.metrics.pretrained import fitting, length_batches, loading, padded_batches
 
 _ESTIMATOR_ROWS = 1024
 
@@ -78,8 +78,7 @@ class CometModel:
                 owners.append(number)
 
         sums, sizes = torch.zeros(len(texts), self.model.encoder.output_units), torch.zeros(len(texts), 1)
-        for batch in length_batches([len(row) for row in rows], self.device):
-            ids, mask = padded([rows[n] for n in batch], self.tokenizer.pad_token_id, self.device)
+        for batch, ids, mask in padded_batches(rows, self.tokenizer.pad_token_id, self.device):
             layers = self.model.encoder(ids, mask)["all_layers"]
             mix = self.model.layerwise_attention
             states = mix(layers, mask) if mix else layers[self.model.hparams.layer]

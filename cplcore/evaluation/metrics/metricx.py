@@ -1,19 +1,12 @@
 """MetricX-24 (Juraska et al., 2024): an mT5 whose first logit for one token is an error score from 0 to 25."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import Columns
-from cplcore.evaluation.metrics.pretrained import (
-    TOKENIZER_FILES,
-    TransformerMetric,
-    length_batches,
-    model_folder,
-    padded,
-)
+from cplcore.evaluation.metrics.pretrained import TOKENIZER_FILES, TransformerMetric, model_folder, padded_batches
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
@@ -26,6 +19,7 @@ TOKENIZER = "google/mt5-xl"  # the published checkpoints come without one
 
 
 class MetricX(TransformerMetric):
+    architecture = "MT5ForConditionalGeneration"
     higher_is_better = False
     needs_source = True
     scale = 1.0
@@ -43,11 +37,6 @@ class MetricX(TransformerMetric):
             folder = model_folder(TOKENIZER, TOKENIZER_FILES, "spiece.model", step)
         self._tokenizer = self.read_tokenizer(folder)
 
-    def load(self) -> Any:
-        from transformers import MT5ForConditionalGeneration
-
-        return self.read_weights(MT5ForConditionalGeneration)
-
     def rows(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[list[float]]:
         texts = [
             f"source: {sentence.src} candidate: {output}" + f" reference: {sentence.ref or ''}" * self.needs_reference
@@ -57,8 +46,7 @@ class MetricX(TransformerMetric):
         whole = self._tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"]
         # The model reads no end-of-text token, though its limit counts one.
         inputs, found = [tokens[: MAX_TOKENS - 1] for tokens in whole], {}
-        for batch in length_batches([len(tokens) for tokens in inputs], self.device):
-            ids, mask = padded([inputs[n] for n in batch], 0, self.device)
+        for batch, ids, mask in padded_batches(inputs, 0, self.device):
             logits = self.model(ids, mask, decoder_input_ids=torch.zeros_like(ids[:, :1]), use_cache=False).logits
             for n, score in zip(batch, logits[:, 0, SCORE_TOKEN].clamp(0, WORST_SCORE).tolist(), strict=True):
                 found[distinct[n]] = [score, 1, len(whole[n]) >= MAX_TOKENS]

@@ -1,7 +1,7 @@
 """What the metrics with a neural model share: finding its files, loading it at first use, and batching."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import refuse_lfs_pointers
 
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "*.model", "vocab.*", "merges.txt"]
+_SMALL_FILES = [*TOKENIZER_FILES, "*.json"]
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # In order of preference: a repository may hold both, and one download is enough.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -54,7 +55,7 @@ def files_digest(*files: Path) -> str:
 
 
 def length_batches(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
-    """_Item numbers in batches of like length, longest first, so that a lack of memory shows at once."""
+    """Item numbers in batches of like length, longest first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda number: -lengths[number])
     start = 0
     while start < len(order):
@@ -63,12 +64,15 @@ def length_batches(lengths: Sequence[int], device: torch.device) -> Iterator[lis
         start += size
 
 
-def padded(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Token ids and their attention mask, both [rows, longest]."""
-    longest = max(map(len, rows))
-    ids = torch.tensor([[*row, *[pad_id] * (longest - len(row))] for row in rows])
-    mask = torch.arange(longest) < torch.tensor([len(row) for row in rows])[:, None]
-    return ids.to(device), mask.long().to(device)
+def padded_batches(
+    rows: Sequence[list[int]], pad_id: int, device: torch.device
+) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
+    """Each batch's row numbers, and its token ids and attention mask, both [batch, longest]."""
+    for batch in length_batches([len(row) for row in rows], device):
+        longest = len(rows[batch[0]])
+        ids = torch.tensor([rows[n] + [pad_id] * (longest - len(rows[n])) for n in batch])
+        mask = torch.arange(longest) < torch.tensor([len(rows[n]) for n in batch])[:, None]
+        yield batch, ids.to(device), mask.long().to(device)
 
 
 @contextmanager
@@ -88,34 +92,33 @@ def loading(model: str, files: Iterable[Path] = ()) -> Iterator[None]:
         raise UserError(f"cannot load {model}: {type(error).__name__}: {cause}") from None
 
 
-@contextmanager
-def fitting(model: str) -> Iterator[None]:
-    with out_of_memory_advice(f"{model} does not fit; see --device, or name a smaller one with --metric-models"):
-        yield
+def fitting(model: str) -> AbstractContextManager[None]:
+    return out_of_memory_advice(f"{model} does not fit; see --device, or name a smaller one with --metric-models")
 
 
 class TransformerMetric(RatioMetric):
     """Runs one model of transformers."""
 
-    small_files = (*TOKENIZER_FILES, "*.json")
+    architecture = "AutoModel"  # its class in transformers
     settings = ""  # for the signature
 
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
         require_extra(f"the metric {name}", "metrics", "transformers")
         self.name, self.device, self.model_name = name, ranks.device, settings.metric_settings(name)["model"]
-        self._offline_step = f"add --metric-models {model_slot(name)}=DIR"
-        self.folder = model_folder(self.model_name, list(self.small_files), "*.json", self._offline_step)
+        self.folder = self._fetch()
         # A sentence encoder keeps its pooling and further layers in subfolders.
-        self._setting_files = files_in(self.folder, [*self.small_files, "?_*/*.json"])
+        self._setting_files = files_in(self.folder, [*_SMALL_FILES, "?_*/*.json"])
         if Path(self.model_name).is_dir():  # nothing is downloaded, so its weights can be looked at now
             refuse_lfs_pointers(self.weight_files)
+
+    def _fetch(self, *patterns: str) -> Path:
+        offline_step = f"add --metric-models {model_slot(self.name)}=DIR"
+        return model_folder(self.model_name, [*_SMALL_FILES, *patterns], "*.json", offline_step)
 
     @cached_property
     def weight_files(self) -> list[Path]:
         for pattern in _WEIGHTS:
-            self.folder = model_folder(
-                self.model_name, [*self.small_files, pattern, f"?_*/{pattern}"], "*.json", self._offline_step
-            )
+            self.folder = self._fetch(pattern, f"?_*/{pattern}")
             if files := sorted(self.folder.glob(pattern)):
                 return files + files_in(self.folder, [f"?_*/{pattern}"])
         raise UserError(f"{self.model_name} has no weights ({' or '.join(_WEIGHTS)})")
@@ -138,14 +141,14 @@ class TransformerMetric(RatioMetric):
                 raise ValueError(f"{damaged[0]} is cut off, or no SentencePiece model")
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)
 
-    def read_weights(self, kind: Any) -> Any:
+    def load(self) -> Any:
+        import transformers
+
+        kind = getattr(transformers, self.architecture)
         model, report = kind.from_pretrained(self.folder, output_loading_info=True, trust_remote_code=False)
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{self.model_name} is no model for {self.name}: it lacks the weight {missing[0]}")
         return model
-
-    def load(self) -> Any:
-        raise NotImplementedError
 
     def rows(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Sequence[Sequence[float]]:
         raise NotImplementedError
