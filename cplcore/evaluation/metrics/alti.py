@@ -43,7 +43,8 @@ def contributions(attention: Any, seen: dict[nn.Module, Tensor], residual: Tenso
 
     The output is a sum of one vector a key, and a key counts by how much nearer to that sum its vector is than zero.
     """
-    q, k, v = (seen[layer].unflatten(1, (attention.num_heads, -1)) for layer in _projections(attention))
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    q, k, v = (seen[layer].unflatten(1, (attention.num_heads, -1)) for layer in projections)
     logits = torch.einsum("qhd,khd->qhk", q, k) * q.shape[-1] ** -0.5
     places = torch.arange(len(q), device=q.device)
     if is_self:
@@ -60,10 +61,6 @@ def contributions(attention: Any, seen: dict[nn.Module, Tensor], residual: Tenso
         shares.append((output.abs() - (output - vectors).abs()).sum(-1).clamp(min=0))
     total = torch.cat(shares)
     return total / total.sum(1, keepdim=True)
-
-
-def _projections(attention: Any) -> tuple[nn.Module, ...]:
-    return attention.q_proj, attention.k_proj, attention.v_proj
 
 
 class AltiMetric(TransformerMetric):
@@ -89,25 +86,25 @@ class AltiMetric(TransformerMetric):
 
     def source_shares(self, source: list[int], target: list[int]) -> Tensor:
         """For each of the decoder's inputs, how much of its last state goes back to the source."""
-        outputs: dict[nn.Module, Tensor] = {}
-        residuals: dict[nn.Module, Tensor] = {}
+        seen: dict[nn.Module, Tensor] = {}
+
+        def keep(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            """A projection's output, or a norm's input, which is its block's residual."""
+            seen[module] = output[0] if isinstance(module, nn.Linear) else inputs[0][0]
+
         layers = self.model.decoder.layers
         with ExitStack() as hooks:
-            for layer in layers:
-                for linear in (*_projections(layer.self_attn), *_projections(layer.encoder_attn)):
-                    hooks.enter_context(linear.register_forward_hook(lambda m, _, out: outputs.update({m: out[0]})))
-                for norm in (layer.self_attn_layer_norm, layer.encoder_attn_layer_norm):
-                    hooks.enter_context(
-                        norm.register_forward_pre_hook(lambda m, given: residuals.update({m: given[0][0]}))
-                    )
+            for module in layers.modules():
+                if isinstance(module, nn.Linear | nn.LayerNorm):
+                    hooks.enter_context(module.register_forward_hook(keep))
             ids = [torch.tensor([tokens], device=self.device) for tokens in (source, target)]
             self.model(input_ids=ids[0], decoder_input_ids=ids[1], use_cache=False)
 
         # The encoder only moves shares between source tokens, so their sum needs no rollout of its layers.
         shares = torch.zeros(len(target), device=self.device)
         for layer in layers:
-            own = contributions(layer.self_attn, outputs, residuals[layer.self_attn_layer_norm], is_self=True)
-            cross = contributions(layer.encoder_attn, outputs, residuals[layer.encoder_attn_layer_norm], is_self=False)
+            own = contributions(layer.self_attn, seen, seen[layer.self_attn_layer_norm], is_self=True)
+            cross = contributions(layer.encoder_attn, seen, seen[layer.encoder_attn_layer_norm], is_self=False)
             shares = cross[:, :-1].sum(1) + cross[:, -1] * (own @ shares)
         return shares
 
@@ -116,10 +113,9 @@ class AltiMetric(TransformerMetric):
         source_language, target_language = tokenizer.convert_tokens_to_ids(self._languages)
         for sentence, output in zip(sentences, outputs, strict=True):
             source, target = tokenizer([sentence.src, output], add_special_tokens=False, verbose=False)["input_ids"]
-            end = tokenizer.eos_token_id
-            share = self.source_shares(
-                [source_language, *source[:room], end], [end, target_language, *target[:room]]
-            ).mean()
+            source_ids = [source_language, *source[:room], tokenizer.eos_token_id]
+            target_ids = [tokenizer.eos_token_id, target_language, *target[:room]]
+            share = self.source_shares(source_ids, target_ids).mean()
             defined = bool(share.isfinite())  # not where no token of a row counts at all
             rows.append([share.item() if defined else 0, defined, max(len(source), len(target)) > room, not defined])
         return rows

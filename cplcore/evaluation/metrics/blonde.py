@@ -37,7 +37,7 @@ def _features(text: Tagged) -> list[Counter[str]]:
         Counter(tag for tag in text.tags if tag in _VERB_TAGS),
         Counter(_PRONOUNS[word] for word in text.words if word in _PRONOUNS),
         Counter(name for name, label in text.entities if label == "PERSON"),
-        Counter({kind: count_phrases(text.words, phrases.split(", ")) for kind, phrases in _MARKERS.items()}),
+        count_phrases(text, _MARKERS),
         *(ngrams(text.words, order) for order in _ORDERS),
     ]
 

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, model_slot
+from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
 from cplcore.evaluation.metrics.base import Columns, RatioMetric, Statistics
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.evaluation.metrics.comet_model import CometModel, Embedded, Text, Triple
@@ -38,7 +38,7 @@ class CometMetric(RatioMetric):
         self._skip = settings.comet_skip if name == "d-comet" else 0
         self._parts = ("comet", "d-comet") if name == "comet-mean" else (name,)
         model = settings.metric_settings(name)["model"]
-        self._checkpoint = checkpoint = CometCheckpoint(name, model_slot(name), model)
+        self._checkpoint = checkpoint = CometCheckpoint(name, model)
         if self._with_context and not (checkpoint.pools_by_average and checkpoint.reads_reference):
             raise UserError(f"{name} needs a reference-based regression model with average pooling; {model} is none")
         if name == "cometkiwi" and not checkpoint.can_go_without_reference:

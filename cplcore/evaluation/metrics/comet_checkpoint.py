@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cplcore.evaluation.metrics import model_slot
 from cplcore.evaluation.metrics.pretrained import TOKENIZER_FILES, files_in, loading, model_folder
 from cplcore.runtime.errors import UserError, missing_extra, require_extra
 from cplcore.runtime.text import refuse_lfs_pointers
@@ -38,16 +39,15 @@ def _quietly() -> Iterator[None]:
 class CometCheckpoint:
     """A hub name, a folder laid out like one, or a .ckpt file in such a folder. No weight is read until `load`."""
 
-    def __init__(self, metric: str, slot: str, name: str) -> None:
+    def __init__(self, metric: str, name: str) -> None:
         require_extra(f"the metric {metric}", "comet", "comet", "pkg_resources", "yaml")
         import yaml
 
         self.metric, self.name = metric, name
-        self._offline_step = f"add --metric-models {slot}=DIR"
+        self._offline_step = f"add --metric-models {model_slot(metric)}=DIR"
         self._file = Path(name).absolute() if Path(name).is_file() else None
-        folder = model_folder(
-            str(self._file.parent.parent) if self._file else name, [SETTINGS_FILE], SETTINGS_FILE, self._offline_step
-        )
+        place = str(self._file.parent.parent) if self._file else name
+        folder = model_folder(place, [SETTINGS_FILE], SETTINGS_FILE, self._offline_step)
         refuse_lfs_pointers([self._file or folder / _CHECKPOINT_FILE, folder / SETTINGS_FILE])
         with loading(str(folder / SETTINGS_FILE)):
             settings = yaml.load((folder / SETTINGS_FILE).read_bytes(), yaml.BaseLoader)
@@ -66,11 +66,10 @@ class CometCheckpoint:
 
     @cached_property
     def file(self) -> Path:
-        return (
-            self._file
-            or model_folder(self.name, [SETTINGS_FILE, _CHECKPOINT_FILE], _CHECKPOINT_FILE, self._offline_step)
-            / _CHECKPOINT_FILE
-        )
+        if self._file:
+            return self._file
+        folder = model_folder(self.name, [SETTINGS_FILE, _CHECKPOINT_FILE], _CHECKPOINT_FILE, self._offline_step)
+        return folder / _CHECKPOINT_FILE
 
     def load(self) -> Any:
         with _quietly():

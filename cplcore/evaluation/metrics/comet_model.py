@@ -1,7 +1,7 @@
 """Running a COMET model without Lightning's trainer, which would start a process group of its own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,11 +49,8 @@ class CometModel:
     def score(self, triples: Sequence[Triple], known: dict[Text, Embedded]) -> list[Verdict]:
         """Equal triples get equal scores, to the last bit. `known` holds earlier embeddings, and gets the new ones."""
         distinct = list(dict.fromkeys(triples))
-        if not distinct:
-            return []
         with fitting(self.checkpoint.name):
-            found = self._by_parts(distinct, known) if self.checkpoint.pools_by_average else self._jointly(distinct)
-        scored = dict(zip(distinct, found, strict=True))
+            scored = self._by_parts(distinct, known) if self.checkpoint.pools_by_average else self._jointly(distinct)
         return [scored[triple] for triple in triples]
 
     def _tokens(self, texts: Sequence[str]) -> dict[str, list[int]]:
@@ -97,7 +94,7 @@ class CometModel:
             return self.model.estimate(src, mt, ref).score
         return self.model.estimator(torch.cat((mt, src, mt * src, (mt - src).abs()), 1)).view(-1)
 
-    def _by_parts(self, triples: list[Triple], known: dict[Text, Embedded]) -> list[Verdict]:
+    def _by_parts(self, triples: list[Triple], known: dict[Text, Embedded]) -> dict[Triple, Verdict]:
         """A regression model encodes its texts apart, so each distinct one is encoded once."""
         if new := list(dict.fromkeys(text for triple in triples for text in triple if text and text not in known)):
             known |= self._embed(new)
@@ -107,9 +104,9 @@ class CometModel:
             sides = [torch.stack([e.vector for e in side]).to(self.device) for side in zip(*rows, strict=True)]
             for score, row in zip(self._estimate(*sides).tolist(), rows, strict=True):
                 scored.append(Verdict(score, any(e.over_long for e in row), any(e.context_cut for e in row)))
-        return scored
+        return dict(zip(triples, scored, strict=True))
 
-    def _jointly(self, triples: list[Triple]) -> list[Verdict]:
+    def _jointly(self, triples: list[Triple]) -> dict[Triple, Verdict]:
         """Any other model, through its own `predict_step`. It cuts what is too long, which we count."""
         sides = ("mt", "src", "ref") if self.checkpoint.reads_source else ("mt", "ref")
         samples = [{side: text.segment for side in sides if (text := getattr(triple, side))} for triple in triples]
@@ -117,11 +114,11 @@ class CometModel:
         lengths = [[len(tokens[text]) for text in sample.values()] for sample in samples]
         encoder, joined = self.model.encoder, self.checkpoint.kind in ("unified_metric", "xcomet_metric")
         totals = [sum(own) + 2 + encoder.size_separator * (len(own) - 1) for own in lengths]
-        scored: list[Any] = [None] * len(samples)
+        scored = {}
         for batch in length_batches(totals, self.device):
             inputs = self.model.prepare_for_inference([samples[n] for n in batch])
             prediction = self.model.predict_step(self.model.transfer_batch_to_device(inputs, self.device, 0))
             for n, score in zip(batch, prediction.scores.tolist(), strict=True):
                 over_long = max(lengths[n]) > self.room or (joined and totals[n] > encoder.max_positions)
-                scored[n] = Verdict(score, over_long, False)
+                scored[triples[n]] = Verdict(score, over_long, False)
         return scored

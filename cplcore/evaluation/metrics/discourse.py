@@ -38,13 +38,12 @@ class MarkerAccuracy(InstanceMetric):
     """A marker is right if the output has one of its category that no other has claimed."""
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        kinds = list(MARKERS) if self.name == "markers" else [self.name.removeprefix("markers-")]
-
-        def markers(text: Tagged) -> Counter[str]:
-            return Counter({kind: count_phrases(text.words, MARKERS[kind].split(", ")) for kind in kinds})
-
-        pairs = zip(map(markers, self.tag(s.ref for s in sentences)), map(markers, self.tag(outputs)), strict=True)
-        return self._table([((wanted & found).total(), wanted.total()) for wanted, found in pairs])
+        phrases = {kind: own for kind, own in MARKERS.items() if self.name in ("markers", f"markers-{kind}")}
+        rows = []
+        for reference, output in zip(self.tag(s.ref for s in sentences), self.tag(outputs), strict=True):
+            wanted = count_phrases(reference, phrases)
+            rows.append(((wanted & count_phrases(output, phrases)).total(), wanted.total()))
+        return self._table(rows)
 
 
 class EntityAccuracy(InstanceMetric):

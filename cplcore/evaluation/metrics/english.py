@@ -22,11 +22,11 @@ class Tagged(NamedTuple):
     entities: list[tuple[str, str]]  # text and label
 
 
-def count_phrases(words: Sequence[str], phrases: Iterable[str]) -> int:
-    """How often any of `phrases`, of up to four words, stands in `words`, in any case."""
-    lowered = [word.lower() for word in words]
+def count_phrases(text: Tagged, phrases: dict[str, str]) -> Counter[str]:
+    """For each kind, how often any of its `phrases` stands in `text`, in any case. Each has up to four words."""
+    lowered = [word.lower() for word in text.words]
     found = sum((ngrams(lowered, order) for order in range(1, 5)), Counter[str]())
-    return sum(found[phrase] for phrase in phrases)
+    return Counter({kind: sum(found[phrase] for phrase in own.split(", ")) for kind, own in phrases.items()})
 
 
 def ngrams(words: Sequence[str], order: int) -> Counter[str]:
