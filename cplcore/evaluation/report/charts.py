@@ -12,11 +12,7 @@ _MOST_POINTS = 200
 _BARS_A_SIDE = 10
 
 Points = Sequence[tuple[float, float]]
-
-
-class Tick(NamedTuple):
-    place: float
-    label: str
+Tick = tuple[float, str]  # its place and label
 
 
 class Bar(NamedTuple):
@@ -52,7 +48,7 @@ class _Axis:
         return round((value / self.step - self.first) / (self.last - self.first) * self.length, 1)
 
     def ticks(self) -> list[Tick]:
-        return [Tick(self.place(n * self.step), f"{n * self.step:g}") for n in range(self.first, self.last + 1)]
+        return [(self.place(n * self.step), f"{n * self.step:g}") for n in range(self.first, self.last + 1)]
 
 
 def line_chart(title: str, x_label: str, series: Mapping[str, Points]) -> Chart:
@@ -82,5 +78,5 @@ def histogram(title: str, x_label: str, gains: NDArray[np.float64]) -> Chart:
         side = "worse" if place < 0 else "better" if place else "level"
         bars.append(Bar(round(number * width, 1), round(width - 1, 1), y.place(count), side, f"{label}: {count}"))
         if place % 5 == 0:
-            ticks.append(Tick(round((number + 0.5) * width, 1), label))
+            ticks.append((round((number + 0.5) * width, 1), label))
     return Chart(title, x_label, ticks, y.ticks(), {}, bars)

@@ -1,6 +1,7 @@
 """Tables for the terminal, Markdown, LaTeX and spreadsheets. In each, a name stays text."""
 
 import csv
+import html
 import io
 import re
 import textwrap
@@ -11,6 +12,7 @@ from tabulate import tabulate
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _NOTE_WIDTH = 100
+# tabulate escapes nothing for Markdown. For LaTeX it misses | [ * ± and †, and writes no caption.
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -82,8 +84,7 @@ def as_text(tables: Sequence[Table]) -> str:
 
 
 def _markdown(text: str) -> str:
-    text = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", _plain(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", _plain(text)), quote=False)
 
 
 def as_markdown(tables: Sequence[Table]) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -14,22 +14,19 @@ from cplcore import __version__
 from cplcore.evaluation.report.charts import HEIGHT, WIDTH, Chart, histogram
 from cplcore.evaluation.report.formats import Table
 from cplcore.evaluation.report.tables import Entry
-from cplcore.evaluation.results import Evaluation
 
 
 class Contrast(NamedTuple):
     """Two outputs for one corpus."""
 
     title: str
-    evaluation: Evaluation
     first: Entry
     second: Entry
     gains: NDArray[np.float64]  # of the second over the first, for each segment
-    bins: dict[str, int]
 
     @property
     def metric(self) -> str:
-        return self.evaluation.lead_metric
+        return self.first.evaluation.lead_metric
 
     def differing(self) -> list[int]:
         """The scored segments whose two texts differ, the largest difference first."""
@@ -43,11 +40,11 @@ def _sentence_data(contrasts: Sequence[Contrast]) -> dict[str, Any]:
     columns: dict[tuple[str | None, ...], int] = {}
     comparisons = []
     for contrast in contrasts:
-        evaluation, first, second = contrast.evaluation, contrast.first, contrast.second
+        first, second = contrast.first, contrast.second
         texts: dict[str, Sequence[str | None]] = {
-            "docs": evaluation.docs,
-            "sources": evaluation.sources,
-            "references": evaluation.references,
+            "docs": first.evaluation.docs,
+            "sources": first.evaluation.sources,
+            "references": first.evaluation.references,
             "first": first.output.texts,
             "second": second.output.texts,
         }
@@ -67,17 +64,12 @@ def _asset(name: str) -> str:
 
 
 def render_page(
-    tables: Sequence[Table],
-    contrasts: Sequence[Contrast],
-    curves: Sequence[Chart],
-    systems: Mapping[str, Any],
-    note: str,
+    entries: Sequence[Entry], tables: Sequence[Table], contrasts: Sequence[Contrast], curves: Sequence[Chart], note: str
 ) -> str:
-    """`systems` is as in scores.json."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     script = _asset("page.js")
-    signatures = ((metric, figures.get("signature", "")) for own in systems.values() for metric, figures in own.items())
+    signatures = ((metric, own.signature) for entry in entries for metric, own in entry.output.scores.items())
     return environment.from_string(_asset("page.html")).render(
         note=note,
         tables=tables,

@@ -13,7 +13,7 @@ from cplcore.evaluation.report.formats import Table, as_csv, as_latex, as_markdo
 from cplcore.evaluation.report.page import Contrast, render_page
 from cplcore.evaluation.report.tables import Entry, Published, build_tables
 from cplcore.evaluation.results import Estimate, Evaluation
-from cplcore.evaluation.significance import LEVEL, difference, margin, p_value
+from cplcore.evaluation.significance import difference, margin, p_value
 from cplcore.runtime.files import write_json, write_lines
 
 Evaluations = Mapping[str, Evaluation]
@@ -47,7 +47,8 @@ def _entries(evaluations: Evaluations, own_folder: bool) -> Iterator[Entry]:
     for label, evaluation in evaluations.items():
         for key, output in evaluation.outputs.items():
             name = key if own_folder else f"{label} ({key})"
-            yield Entry(name, name, "", output) if evaluation.of_files else Entry(name, label, key, output)
+            system, condition = (name, "") if evaluation.of_files else (label, key)
+            yield Entry(name, system, condition, output, evaluation)
 
 
 def _samples(entry: Entry) -> set[str]:
@@ -56,9 +57,8 @@ def _samples(entry: Entry) -> set[str]:
 
 def _rivals(entry: Entry, entries: Sequence[Entry], baselines: Sequence[str]) -> dict[str, Entry]:
     """What an output is tested against: the baseline on the same test set, and its own system's sent output."""
-    rivals = {
-        other.key: other for other in entries if other.system == entry.system and other.key == "sent" != entry.key
-    }
+    own = [other for other in entries if other.system == entry.system]
+    rivals = {other.key: other for other in own if other.key == "sent" != entry.key}
     theirs = [other for system in baselines for other in entries if other.system == system]
     theirs = [other for other in theirs if _samples(other) == _samples(entry)]
     if theirs and theirs[0].system != entry.system:
@@ -69,11 +69,11 @@ def _rivals(entry: Entry, entries: Sequence[Entry], baselines: Sequence[str]) ->
 def _contrasts(evaluations: Evaluations, entries: Sequence[Entry]) -> Iterator[Contrast]:
     """Pairs of outputs to compare sentence by sentence: a model's conditions, or each file and the first."""
     for label, evaluation in evaluations.items():
-        own = [entry for entry in entries if any(entry.output is output for output in evaluation.outputs.values())]
+        own = [entry for entry in entries if entry.evaluation is evaluation]
         for first, second in ((own[0], entry) for entry in own[1:] if evaluation.of_files or entry.key == "ctx"):
             gains = np.subtract(second.output.segment_merits, first.output.segment_merits)
             title = f"{second.name} against {first.name}" if evaluation.of_files else f"{label}: ctx against sent"
-            yield Contrast(title, evaluation, first, second, gains, five_bins(gains))
+            yield Contrast(title, first, second, gains)
 
 
 def _context_figures(evaluations: Evaluations) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class Report:
     ) -> None:
         """A system is tested against the first of the `baselines`, by their labels, that has its own test set."""
         self._background = background or Background()
-        entries = list(_entries(evaluations, own_folder))
+        self._entries = entries = list(_entries(evaluations, own_folder))
         systems = [entry.system for entry in _entries({label: evaluations[label] for label in baselines}, own_folder)]
         rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
         self._contrasts = contrasts = list(_contrasts(evaluations, entries))
@@ -115,20 +115,21 @@ class Report:
         further = {
             "counts": {entry.name: entry.output.counts for entry in entries},
             "bins": {
-                c.second.name: {"against": c.first.name, "metric": c.metric, "segments": c.bins} for c in contrasts
+                c.second.name: {"against": c.first.name, "metric": c.metric, "segments": five_bins(c.gains)}
+                for c in contrasts
             },
             **_context_figures(evaluations),
             "published": self._background.published,
         }
         self.scores: dict[str, Any] = {"systems": by_system} | {key: value for key, value in further.items() if value}
-        self._tables = build_tables(self.scores, entries, rivals, list(evaluations.values()), LEVEL)
+        self._tables = build_tables(self.scores, entries, rivals)
 
     def __str__(self) -> str:
         return as_text(self._tables)
 
     def write(self, folder: Path) -> None:
         tables, (further_tables, curves, note, _) = self._tables, self._background
-        page = render_page([*tables, *further_tables], self._contrasts, curves, self.scores["systems"], note)
+        page = render_page(self._entries, [*tables, *further_tables], self._contrasts, curves, note)
         write_json(folder / "scores.json", self.scores)
         write_lines(folder / "report.html", [page])
         write_lines(folder / "table.md", [as_markdown(tables)])
