@@ -1,14 +1,11 @@
 """Two outputs for the same sentences: which to keep, and how far apart they are."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cplcore.corpus.corpus import Sentence
-
-_T = TypeVar("_T")
 
 
 def defect(text: str, src: str | None, ref: str | None) -> str | None:
@@ -20,18 +17,9 @@ def defect(text: str, src: str | None, ref: str | None) -> str | None:
     return None
 
 
-def prefers_second(first: ArrayLike, second: ArrayLike) -> list[bool]:
-    """By score, where higher is better. A tie goes to the first."""
-    return np.greater(second, first).tolist()
-
-
-def chosen(first: Sequence[_T], second: Sequence[_T], choices: Sequence[bool]) -> list[_T]:
-    return [b if choice else a for a, b, choice in zip(first, second, choices, strict=True)]
-
-
 def rerank(sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], scores: Sequence[ArrayLike]) -> list[bool]:
-    """As `prefers_second`, but an empty output or a copy of the source, which models can rate highly, loses."""
-    choices = prefers_second(*scores)
+    """Where the second scores higher. But an empty output or a copy of the source, which can score highly, loses."""
+    choices = np.greater(scores[1], scores[0]).tolist()
     for number, sentence in enumerate(sentences):
         first_is_bad, second_is_bad = (bool(defect(own[number], sentence.src, None)) for own in texts)
         if first_is_bad != second_is_bad:

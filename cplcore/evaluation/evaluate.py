@@ -12,11 +12,12 @@ from cplcore.evaluation.contrastive import read_contrastive
 from cplcore.evaluation.hypotheses import system_names
 from cplcore.evaluation.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
-from cplcore.evaluation.reranking import by_probability, by_quality, quality_estimator, require_both
+from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.results import Evaluation
 from cplcore.evaluation.scorecard import Scorecard
 from cplcore.evaluation.scoring import finish_report, metric_choices
 from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings
+from cplcore.evaluation.significance import ratio
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
 from cplcore.prompts.wording import conditions_for
@@ -24,11 +25,6 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
 from cplcore.runtime.out_folder import EVAL_FILES, Out, OutFolder
 from cplcore.runtime.text import one_line
-
-
-def _write_outputs(card: Scorecard, names: Iterable[str], folder: Path) -> None:
-    for name in names:
-        write_lines(folder / f"{name}.txt", card.evaluation.outputs[name].texts)
 
 
 class _Translating:
@@ -46,6 +42,10 @@ class _Translating:
         self.estimator = quality_estimator(settings, model.ranks) if "qe" in settings.rerank else None
         self.files = [f"{name}.txt" for name in (*self.conditions, *settings.rerank)]
 
+    def _write(self, names: Iterable[str], folder: Path) -> None:
+        for name in names:
+            write_lines(folder / f"{name}.txt", self.card.evaluation.outputs[name].texts)
+
     def run(self, folder: OutFolder) -> None:
         model, card, journal, rerankings = self.model, self.card, folder.journal, self.settings.rerank
         texts: dict[str, list[str]] = {}
@@ -53,21 +53,27 @@ class _Translating:
         for condition in self.conditions:
             outputs = self.generator.translate(card.sentences, condition, journal)
             texts[condition], cut_off[condition] = [one_line(o.text) for o in outputs], [o.cut_off for o in outputs]
-            card.add(condition, texts[condition], cut_off[condition])
-        folder.on_main(partial(_write_outputs, card, self.conditions))  # now, so that they outlive a metric that fails
+            card.add(condition, texts[condition]).counts["cut off"] = sum(cut_off[condition])
+        folder.on_main(partial(self._write, self.conditions))  # now, so that they outlive a metric that fails
+
+        def add_reranking(name: str, choices: Sequence[bool]) -> None:
+            output = card.add(name, chosen(texts, choices))
+            output.counts["cut off"] = sum(chosen(cut_off, choices))
+            output.counts["taken from ctx"] = sum(a != b for a, b in zip(output.texts, texts["sent"], strict=True))
 
         if self.settings.cxmi:
             rows = cxmi_statistics(card.sentences, model.prompter, partial(answer_logprobs, model, journal))
-            card.evaluation.cxmi = {context: card.mean(own) for context, own in rows.items()}
+            card.evaluation.cxmi = {key: card.bootstrap.estimate(own[card.counted], ratio) for key, own in rows.items()}
         if "prob" in rerankings:
-            card.add_choice("prob", by_probability(model, card.sentences, texts, journal), cut_off)
+            add_reranking("prob", by_probability(model, card.sentences, texts, journal))
         model.residence.make_room()
         if self.estimator:
-            card.add_choice("qe", by_quality(self.estimator, card.sentences, texts, journal), cut_off)
+            add_reranking("qe", by_quality(self.estimator, card.sentences, texts, journal))
         if "oracle" in rerankings:
             card.score(card.evaluation.lead_metric, journal)
-            card.add_choice("oracle", card.oracle_choices(), cut_off)
-        folder.on_main(partial(_write_outputs, card, rerankings))
+            sent, ctx = (card.evaluation.outputs[condition].segment_merits for condition in ("sent", "ctx"))
+            add_reranking("oracle", [b > a for a, b in zip(sent, ctx, strict=True)])
+        folder.on_main(partial(self._write, rerankings))
         card.score_all(journal)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.decoding.generator import Generator
 from cplcore.decoding.settings import DecodeSettings
 from cplcore.decoding.translating import journal_beside, write_translations
-from cplcore.evaluation.comparison import chosen, rerank
+from cplcore.evaluation.comparison import rerank
 from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.loading import load_metric
 from cplcore.evaluation.scorecard import merits, statistics_of
@@ -23,7 +24,12 @@ from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import one_line
 
-ByCondition = Mapping[str, Sequence[str]]  # by condition
+_T = TypeVar("_T")
+ByCondition = Mapping[str, Sequence[str]]
+
+
+def chosen(by_condition: Mapping[str, Sequence[_T]], choices: Sequence[bool]) -> list[_T]:
+    return [by_condition["ctx" if choice else "sent"][number] for number, choice in enumerate(choices)]
 
 
 def require_both(conditions: Sequence[str], corpus: Corpus) -> None:
@@ -67,12 +73,10 @@ def translate_reranked(
     require_both(conditions_for(corpus, decoding), corpus)
     estimator = quality_estimator(quality.with_defaults(model.prompting.languages), model.ranks) if by == "qe" else None
     model.residence.check_kernels()
-    texts: ByCondition = {
-        own: [one_line(o.text) for o in generator.translate(corpus, own, journal)] for own in CONDITIONS
-    }
+    texts = {str(own): [one_line(o.text) for o in generator.translate(corpus, own, journal)] for own in CONDITIONS}
     if estimator:
         model.residence.make_room()
-    choices = (
-        by_quality(estimator, corpus, texts, journal) if estimator else by_probability(model, corpus, texts, journal)
-    )
-    write_translations(out, corpus, chosen(texts["sent"], texts["ctx"], choices), journal)
+        choices = by_quality(estimator, corpus, texts, journal)
+    else:
+        choices = by_probability(model, corpus, texts, journal)
+    write_translations(out, corpus, chosen(texts, choices), journal)

@@ -1,18 +1,18 @@
 """The outputs for one test set, scored metric by metric."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
-from cplcore.evaluation.comparison import chosen, defect, prefers_second
+from cplcore.evaluation.comparison import defect
 from cplcore.evaluation.metrics.base import Metric, Statistics, journal_for
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_name
-from cplcore.evaluation.results import Estimate, Evaluation, Output
+from cplcore.evaluation.results import Evaluation, Output
 from cplcore.evaluation.settings import ScoreSettings
-from cplcore.evaluation.significance import Bootstrap, ratio
+from cplcore.evaluation.significance import Bootstrap
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
@@ -28,7 +28,7 @@ def _chunks(sentences: Sequence[Sentence]) -> list[slice]:
     for number, sentence in enumerate(sentences):
         if number - starts[-1] >= _CHUNK_SEGMENTS and (sentence.doc is None or sentence.index == 0):
             starts.append(number)
-    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(sentences)], strict=True)]
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(sentences)])]
 
 
 def statistics_of(
@@ -117,29 +117,15 @@ class Scorecard:
             references=[sentence.ref for sentence in sentences],
         )
 
-    def add(self, name: str, texts: Sequence[str], cut_off: Sequence[bool] | None = None) -> None:
-        """Only a model's own outputs say whether they were cut off."""
-        has_source = self._has_sources
+    def add(self, name: str, texts: Sequence[str]) -> Output:
         defects = [
-            defect(text, sentence.src if has_source else None, sentence.ref)
+            defect(text, sentence.src, sentence.ref)
             for sentence, text in zip(self.sentences, texts, strict=True)
-            if sentence.src.strip() or not has_source
+            if sentence.src.strip() or not self._has_sources
         ]
-        counts = {"empty": defects.count("empty")} | ({"copied": defects.count("copied")} if has_source else {})
-        self.evaluation.outputs[name] = Output(texts=list(texts), counts=counts)
-        if cut_off is not None:
-            self.evaluation.outputs[name].counts["cut off"] = sum(cut_off)
-
-    def add_choice(self, name: str, choices: Sequence[bool], cut_off: Mapping[str, Sequence[bool]]) -> None:
-        """A reranking: `choices` says where the ctx output replaces the sent one."""
-        sent, ctx = (self.evaluation.outputs[condition].texts for condition in ("sent", "ctx"))
-        self.add(name, chosen(sent, ctx, choices), chosen(cut_off["sent"], cut_off["ctx"], choices))
-        changed = (choice and a != b for choice, a, b in zip(choices, sent, ctx, strict=True))
-        self.evaluation.outputs[name].counts["taken from ctx"] = sum(changed)
-
-    def oracle_choices(self) -> list[bool]:
-        sent, ctx = (self.evaluation.outputs[condition].segment_merits for condition in ("sent", "ctx"))
-        return prefers_second(sent, ctx)
+        kinds = ("empty", "copied") if self._has_sources else ("empty",)
+        self.evaluation.outputs[name] = Output(texts=list(texts), counts={kind: defects.count(kind) for kind in kinds})
+        return self.evaluation.outputs[name]
 
     def score(self, name: str, journal: Journal) -> None:
         """Score, by one metric, the outputs that it has not scored yet."""
@@ -163,7 +149,3 @@ class Scorecard:
             self.metrics[name].release()
         for output in self.evaluation.outputs.values():
             output.scores = {name: output.scores[name] for name in self.metrics}
-
-    def mean(self, rows: Statistics) -> Estimate:
-        """Of rows that hold a sum and a count for each sentence."""
-        return self.bootstrap.estimate(rows[self.counted], ratio)
