@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 from cplcore.corpus.corpus import Sentence
 
 
-def defect(text: str, src: str | None, ref: str | None) -> str | None:
+def defect(text: str, src: str, ref: str | None) -> str | None:
     """Why an output is no translation at all, if it is none."""
     if not text.strip():
         return "empty"
-    if src is not None and text.strip() == src.strip() != (ref or "").strip():
+    if text.strip() == src.strip() != (ref or "").strip():
         return "copied"
     return None
 
