@@ -10,7 +10,7 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.runtime.journal import Journal
 
 Statistics = NDArray[np.float64]
-Columns = dict[str, list[float]]  # by name, a figure for each output
+ByName = dict[str, list[float]]  # under each name, a figure for each output
 
 
 class Metric(Protocol):
@@ -29,7 +29,7 @@ class Metric(Protocol):
         """See the whole, before `statistics` gets its parts."""
         return
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
         """If it `can_rank`: scores from 0 to 1 under its name and those of its parts, and 0 or 1 under any tallies."""
         raise NotImplementedError
 

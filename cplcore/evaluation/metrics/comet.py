@@ -9,7 +9,7 @@ import numpy as np
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
-from cplcore.evaluation.metrics.base import Columns, RatioMetric, Statistics
+from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.evaluation.metrics.comet_model import CometModel, Embedded, Text, Triple
 from cplcore.evaluation.metrics.pretrained import files_digest
@@ -93,7 +93,7 @@ class CometMetric(RatioMetric):
             raise UserError(f"{self._checkpoint.name} gave a score that is not a number; its weights may be damaged")
         return table[:, :, 0], table[:, :, 1 : 1 + len(self.tallies)].max(1)
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
         scores, flags = self._score(sentences, outputs, keep=False)
         parts = dict(zip(self._parts, scores.T.tolist(), strict=True))
         return parts | {self.name: scores.mean(1).tolist()} | dict(zip(self.tallies, flags.T.tolist(), strict=True))

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Columns, RatioMetric, Statistics
+from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
 
@@ -113,7 +113,7 @@ class FunctionMetric(RatioMetric):
                 raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
         return scores
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
         return {self.name: self._scores(sentences, outputs)}
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Columns
+from cplcore.evaluation.metrics.base import ByName
 from cplcore.evaluation.metrics.pretrained import TOKENIZER_FILES, TransformerMetric, model_folder, padded_batches
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
@@ -52,6 +52,6 @@ class MetricX(TransformerMetric):
                 found[distinct[n]] = [score, 1, len(whole[n]) >= MAX_TOKENS]
         return [found[text] for text in texts]
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
         errors = self.statistics(sentences, outputs)[:, 0]
         return {self.name: (1 - errors / WORST_SCORE).tolist()}

@@ -13,7 +13,7 @@ from sacrebleu.tokenizers import tokenizer_spm
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_code
-from cplcore.evaluation.metrics.base import Columns, Metric, Statistics
+from cplcore.evaluation.metrics.base import ByName, Metric, Statistics
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.prompts.sentencepiece_model import is_whole_model
 from cplcore.runtime.errors import UserError, did_you_mean
@@ -70,7 +70,7 @@ class SurfaceMetric(Metric):
         self._corpus.num_refs = min(counts) if len(counts) == 1 else -1
         self.signature = str(self._corpus.get_signature())
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Columns:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
         pairs = zip(sentences, outputs, strict=True)
         return {self.name: [self._sentence.sentence_score(text, [s.ref or ""]).score / 100 for s, text in pairs]}
 
