@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import regex
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Statistics
+from cplcore.evaluation.metrics.base import RatioMetric, Statistics
 from cplcore.evaluation.metrics.english import EnglishMetric, Tagged, count_phrases
 
 _NAME_LABELS = ("PERSON", "NORP", "GPE", "FAC", "ORG", "WORK_OF_ART")  # as in BlonDe
@@ -27,7 +27,7 @@ def _mentions(name: str, text: str | None) -> int:
     return len(regex.findall(rf"(?<!\w){regex.escape(name)}(?!\w)", text or ""))
 
 
-class InstanceMetric(EnglishMetric):
+class InstanceMetric(EnglishMetric, RatioMetric):
     """The share of the reference's instances that the output gets right."""
 
     def counts(self, sums: Statistics) -> dict[str, int]:
@@ -38,13 +38,12 @@ class MarkerAccuracy(InstanceMetric):
     """A marker is right if the output has one of its category that no other has claimed."""
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        kinds = list(MARKERS) if self.name == "markers" else [self.name.removeprefix("markers-")]
-
-        def markers(text: Tagged) -> Counter[str]:
-            return Counter({kind: count_phrases(text.words, MARKERS[kind].split(", ")) for kind in kinds})
-
-        pairs = zip(map(markers, self.tag(s.ref for s in sentences)), map(markers, self.tag(outputs)), strict=True)
-        return self._table([((wanted & found).total(), wanted.total()) for wanted, found in pairs])
+        phrases = {kind: own for kind, own in MARKERS.items() if self.name in ("markers", f"markers-{kind}")}
+        rows = []
+        for reference, output in zip(self.tag(s.ref for s in sentences), self.tag(outputs), strict=True):
+            wanted = count_phrases(reference, phrases)
+            rows.append(((wanted & count_phrases(output, phrases)).total(), wanted.total()))
+        return self._table(rows)
 
 
 class EntityAccuracy(InstanceMetric):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.corpus.languages import language_code
-from cplcore.evaluation.metrics.base import RatioMetric
+from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.pretrained import files_digest, files_in, loading
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, require_extra
@@ -22,11 +22,11 @@ class Tagged(NamedTuple):
     entities: list[tuple[str, str]]  # text and label
 
 
-def count_phrases(words: Sequence[str], phrases: Iterable[str]) -> int:
-    """How often any of `phrases`, of up to four words, stands in `words`, in any case."""
-    lowered = [word.lower() for word in words]
+def count_phrases(text: Tagged, phrases: dict[str, str]) -> Counter[str]:
+    """For each kind, how often any of its `phrases` stands in `text`, in any case. Each has up to four words."""
+    lowered = [word.lower() for word in text.words]
     found = sum((ngrams(lowered, order) for order in range(1, 5)), Counter[str]())
-    return sum(found[phrase] for phrase in phrases)
+    return Counter({kind: sum(found[phrase] for phrase in own.split(", ")) for kind, own in phrases.items()})
 
 
 def ngrams(words: Sequence[str], order: int) -> Counter[str]:
@@ -47,7 +47,7 @@ def _pipeline(name: str) -> tuple[Any, str, dict[str, Tagged]]:
     return nlp, files_digest(*files_in(nlp.path, ["*", *(f"{part}/**/*" for part in ("vocab", *nlp.pipe_names))])), {}
 
 
-class EnglishMetric(RatioMetric):
+class EnglishMetric(Metric):
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
         if not settings.tgt_lang or language_code(settings.tgt_lang) != "en":
             raise UserError(f"the metric {name} is defined for translations into English alone (--tgt-lang en)")
