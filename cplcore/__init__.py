@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors and type checkers, which take `X as X` for an export
     from cplcore.cli.job import join_ranks as join_ranks
     from cplcore.corpus.corpus import read_corpus as read_corpus
-    from cplcore.decoding.translating import Translator as Translator
-    from cplcore.decoding.translating import translate as translate
+    from cplcore.decoding.translator import Translator as Translator
     from cplcore.evaluation.evaluate import evaluate as evaluate
     from cplcore.evaluation.scoring import score as score
+    from cplcore.evaluation.translating import translate as translate
     from cplcore.model.model import Model as Model
     from cplcore.preference.candidates import sample as sample
-    from cplcore.preference.selection import select as select
+    from cplcore.preference.selecting import select as select
     from cplcore.runtime.errors import UserError as UserError
     from cplcore.training.loop import train as train
 
@@ -24,13 +24,13 @@ __version__ = "0.1.0"
 _MODULES = {
     "join_ranks": "cli.job",
     "read_corpus": "corpus.corpus",
-    "Translator": "decoding.translating",
-    "translate": "decoding.translating",
+    "Translator": "decoding.translator",
+    "translate": "evaluation.translating",
     "evaluate": "evaluation.evaluate",
     "score": "evaluation.scoring",
     "Model": "model.model",
     "sample": "preference.candidates",
-    "select": "preference.selection",
+    "select": "preference.selecting",
     "UserError": "runtime.errors",
     "train": "training.loop",
 }

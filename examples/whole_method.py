@@ -19,7 +19,7 @@ with cplcore.join_ranks() as ranks:
 
     # The paper ranks by "comet-mean", for which the default filters are meant. chrF needs no download.
     candidates = cplcore.sample(model, preference, metric="chrf")
-    pairs = cplcore.select(candidates, min_words=1, min_score=0, max_margin=0.5)
+    pairs = cplcore.select(candidates, min_words=1, min_score=0, max_margin=0.5, ranks=ranks)
 
     cplcore.train(model, pairs, objective="cpl")
     after = cplcore.translate(model, test)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ import cplcore
 from cplcore import Model, UserError
 from cplcore.model.adapter import WEIGHTS_FILE
 from cplcore.model.source import ModelSource
+from cplcore.training.trainer import Trainer
 from tests.commands import ROOT, read_jsonl, write_jsonl
 from tests.library import interrupted
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
@@ -89,9 +91,47 @@ def test_work_on_files_resumes_and_the_commands_take_it_up(cpl, tiny, model, tmp
     assert (tmp_path / "scores/report.html").is_file() and not list(tmp_path.rglob("*journal"))
 
 
+def test_a_result_on_disk_never_changes_in_silence(model, tmp_path):
+    cplcore.train(model, ROWS["sft"], objective="sft", out=tmp_path / "sft", **STEPS)
+    with pytest.raises(UserError, match="already has the result"):
+        cplcore.train(model, ROWS["sft"], objective="sft", out=tmp_path / "sft", **STEPS)
+    candidates = cplcore.sample(model, ROWS["preference"], metric="chrf", out=tmp_path / "out", **SHORT)
+    first = cplcore.select(candidates, out=tmp_path / "out", **LOOSE)
+    assert candidates[1].src == ROWS["preference"][1]["src"]
+    cplcore.select(candidates, out=tmp_path / "out", **LOOSE, cross_losers="below")
+    for use in (len, lambda pairs: cplcore.train(model, pairs, objective="cpl")):
+        with pytest.raises(UserError, match="has changed since"):
+            use(first)
+
+
+def test_a_part_of_a_corpus_keeps_its_languages_and_gets_only_its_own_lines(model, tmp_path):
+    (source := tmp_path / "book.en").write_text("One cat.\nTwo dogs.\n\nThree birds.\n")
+    corpus = cplcore.read_corpus(source, ref=source, tgt_lang="fr")
+    texts = cplcore.translate(model, corpus[:2], out=tmp_path / "part.fr", **SHORT)
+    assert (tmp_path / "part.fr").read_text() == "".join(text + "\n" for text in texts)
+    assert "tok:13a" in cplcore.score(iter(texts), corpus[:2]).scores["systems"]["output"]["bleu"]["signature"]
+
+
+def test_a_signal_in_the_last_step_stops_a_script_but_fails_no_command(cpl, tiny, model, tmp_path, monkeypatch):
+    launch, pairs = Trainer.launch, write_jsonl(tmp_path / "pairs.jsonl", example_pairs(1))
+    monkeypatch.setattr(Trainer, "launch", lambda *a, **k: signal.raise_signal(signal.SIGTERM) or launch(*a, **k))
+    with pytest.raises(KeyboardInterrupt):
+        cplcore.train(model, pairs, objective="cpl", max_steps=1, out=tmp_path / "script")
+    cpl(
+        "train",
+        objective="cpl",
+        model=tiny(terse=True),
+        data=pairs,
+        max_steps=1,
+        device="cpu",
+        out=tmp_path / "command",
+    )
+    assert_identical(tmp_path / "script", tmp_path / "command")
+
+
 def test_adapters_come_and_go_and_leave_the_base_weights_their_bits(tiny, model, tmp_path):
     adapters = [write_peft_adapter(tiny(terse=True), tmp_path / str(size), size=size) for size in (0.05, 0.2)]
-    base = {name: weight.clone() for name, weight in model.residence.for_training().named_parameters()}
+    base = {name: weight.clone() for name, weight in model.loaded.unmerged().named_parameters()}
     outputs = []
     for adapter in (adapters[0], adapters[1], None, adapters[0]):
         model.use_adapter(adapter)
@@ -100,7 +140,7 @@ def test_adapters_come_and_go_and_leave_the_base_weights_their_bits(tiny, model,
         assert outputs[-1] == cplcore.translate(fresh, ROWS["test"], **SHORT)
     assert len(set(map(tuple, outputs))) == 3
     model.use_adapter(None)
-    torch.testing.assert_close(dict(model.residence.for_training().named_parameters()), base, atol=0, rtol=0)
+    torch.testing.assert_close(dict(model.loaded.unmerged().named_parameters()), base, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "backend"), [("bfloat16", "torch"), ("float32", "triton")])
@@ -198,7 +238,11 @@ def test_training_with_checkpoints_works_in_a_thread(model, tmp_path):
     assert len(figures(tmp_path)) == 2
 
 
-PAIRS = example_pairs(1)
+def chrf(sources, outputs, references):
+    return [0] * len(outputs)
+
+
+PAIRS, MINE = example_pairs(1), "metrics.jsonl"
 MISTAKES = {
     "did you mean 'lora_rank'": lambda m, _: cplcore.train(m, PAIRS, objective="cpl", lora_rnak=2),
     "--objective is required": lambda m, _: cplcore.train(m, PAIRS),
@@ -212,7 +256,15 @@ MISTAKES = {
     "not written by CPL": lambda m, out: cplcore.train(m, PAIRS, objective="cpl", out=out),
     "item 1: no column or key is named": lambda *_: cplcore.read_corpus([{"text": "a"}]),
     "the corpus is empty": lambda m, _: cplcore.translate(m, []),
-    "which is the source": lambda m, out: cplcore.translate(m, out / "metrics.jsonl", out=out / "metrics.jsonl"),
+    "the corpus was read from": lambda m, out: cplcore.translate(
+        m, cplcore.read_corpus(out / MINE)[:2], out=out / MINE
+    ),
+    "is a folder": lambda m, out: cplcore.translate(m, ["a"], out=out),
+    "not a dict or table of columns": lambda m, _: cplcore.translate(m, {"src": ["a"], "ref": ["b"]}),
+    "a list of file names": lambda m, out: cplcore.train(m, [str(out / MINE)], objective="lm"),
+    "was read with tgt_lang de": lambda m, _: cplcore.translate(m, cplcore.read_corpus(["a"], tgt_lang="de")),
+    "must be a string": lambda *_: cplcore.score([1], ROWS["test"][:1], metrics="chrf"),
+    "the name of one of our metrics": lambda *_: cplcore.score(["a"], ROWS["test"][:1], metrics=chrf),
     "has 1 translations, but": lambda *_: cplcore.score(["a"], ROWS["test"], metrics="chrf"),
     "no adapter to save": lambda m, out: m.save(out / "new"),
     "neither empty nor an adapter": lambda m, out: cplcore.train(m, PAIRS, objective="cpl") and m.save(out),
@@ -221,7 +273,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_is_named_and_loses_nothing(model, tmp_path, message):
-    mine = write_jsonl(tmp_path / "metrics.jsonl", ROWS["test"])
+    mine = write_jsonl(tmp_path / MINE, ROWS["test"])
     with pytest.raises(UserError, match=message):
         MISTAKES[message](model, tmp_path)
     assert list(tmp_path.iterdir()) == [mine] and read_jsonl(mine) == ROWS["test"]
@@ -277,13 +329,41 @@ def test_a_format_a_metric_a_loss_and_a_family_are_each_a_file_and_a_line(tiny, 
     assert figures(tmp_path / "run")[0]["loss"] == pytest.approx(50 - chosen + rejected, rel=1e-4)
 
 
+ON_TWO_RANKS = """
+import os, sys, cplcore, pytest
+rows, out = [{"doc": str(n // 300), "src": "a", "ref": "b"} for n in range(600)], sys.argv[1]
+def fails_on_rank_1(sources, outputs, references):
+    return [1 / (1 - int(os.environ["RANK"]))] * len(outputs)
+
+with cplcore.join_ranks("cpu") as ranks:
+    if not ranks.is_main:
+        with pytest.raises(cplcore.UserError, match="needs `ranks`"):
+            cplcore.score(["b"] * 600, rows, metrics="chrf", out=out)
+    cplcore.score(["b"] * 600, rows, metrics="chrf", out=out, ranks=ranks)
+with cplcore.join_ranks("cpu") as ranks:
+    try:
+        cplcore.score(["b"] * 600, rows, metrics=fails_on_rank_1, ranks=ranks)
+    except cplcore.UserError:
+        cplcore.score(["b"] * 600, rows, metrics="chrf", ranks=ranks)
+"""
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.mark.slow
+def test_ranks_join_twice_and_never_go_on_out_of_step(tmp_path):
+    (script := tmp_path / "script.py").write_text(ON_TWO_RANKS)
+    done = subprocess.run(
+        [sys.executable, *TORCHRUN, script, tmp_path / "out"], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode and "the ranks have parted" in done.stderr and (tmp_path / "out/scores.json").is_file()
+
+
 @pytest.mark.slow
 def test_the_example_alone_and_under_torchrun(tiny, tmp_path):
     for split, rows in ROWS.items():
         write_jsonl(tmp_path / f"{split}.jsonl", rows)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     tables, adapters = [], []
-    for name, launcher in {"one": [], "two": torchrun}.items():
+    for name, launcher in {"one": [], "two": TORCHRUN}.items():
         command = [
             sys.executable,
             *launcher,

@@ -57,7 +57,7 @@ def pair_accuracy(stage: Stage, pairs: Path) -> dict[str, float]:
     model = Model(stage.values["model"], stage.values.get("adapter"), device="cpu")
     settings = TrainSettings.checked({"objective": "cpl"})
     groups, _ = load_groups([as_training_data(pairs)], settings, model.prompter)
-    figures = build_trainer(model, settings).evaluate(groups)
+    figures = build_trainer(model, settings).validate(groups)
     by_kind: dict[str, float] = {kind: 100 * figures[key] for kind in KINDS if (key := f"{kind}/accuracy") in figures}
     return {"pairs": figures["pairs"], "all": 100 * figures["accuracy"], **by_kind}
 

@@ -6,13 +6,13 @@ import sys
 import traceback
 
 from cplcore.cli.lifetime import die_with_recipe
-from cplcore.cli.logs import log_to_stderr, print_once
+from cplcore.cli.logs import ERROR_MARK, log_to_stderr, print_once
 from cplcore.cli.parsing import parse_arguments
 from cplcore.runtime.errors import Interrupted, UserError, log
 
 
 def _fail(message: str) -> int:
-    print_once(f"error: {' '.join(message.splitlines())}")
+    print_once(ERROR_MARK + " ".join(message.splitlines()))
     return 2
 
 

@@ -12,8 +12,9 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 
 from cplcore import __version__
-from cplcore.runtime.errors import UserError, progress_bar
+from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import atomic_file, cache_folder, digest
+from cplcore.runtime.progress import progress_bar
 
 _TIMEOUT_SECONDS = 60
 

@@ -6,7 +6,7 @@ from cplcore.model.export import write_merged
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelFiles
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.out_folder import our_names, read_run_record, write_run_record
+from cplcore.runtime.run_record import our_names, read_run_record, write_run_record
 
 
 def _require_only_ours(options: ExportOptions) -> None:
@@ -23,7 +23,7 @@ def _require_only_ours(options: ExportOptions) -> None:
 def _export(options: ExportOptions) -> None:
     _require_only_ours(options)
     model = Model(**options.given(ModelFiles), device="cpu", dtype="float32")
-    model.residence.for_training()  # so that what is wrong with the weights shows before anything is written
+    model.loaded.unmerged()  # so that what is wrong with the weights shows before anything is written
     with model.ranks.atomic_folder(options.out.resolve()) as folder:
         drift = write_merged(model, folder, options.dtype)
         details = {"files": sorted(path.name for path in folder.iterdir()), "drift": drift and drift._asdict()}

@@ -9,9 +9,11 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from cplcore.model.settings import DeviceSettings, ModelSettings
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import file_digest, naming_write_errors
-from cplcore.runtime.out_folder import EVAL_FILES, OutFolder
+from cplcore.runtime.files import naming_write_errors
+from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.out_folder import OutFolder
 from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.run_record import EVAL_FILES
 from cplcore.runtime.settings import Settings, flag
 
 if TYPE_CHECKING:

@@ -5,11 +5,9 @@ from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.decoding.settings import DecodeSettings
-from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, QualitySettings
+from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, TranslateSettings
 from cplcore.model.settings import ModelFiles, ModelSettings
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
-from cplcore.prompts.settings import Condition
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.settings import Count, File, Files, Names, Settings, option
 from cplcore.training.settings import TrainSettings
@@ -73,20 +71,14 @@ class EvalOptions(EvaluateSettings, ModelSettings, CorpusFiles):
             self.require("data")
 
 
-class TranslateOptions(DecodeSettings, QualitySettings, ModelSettings, CorpusFiles):
+class TranslateOptions(TranslateSettings, ModelSettings, CorpusFiles):
     """Translate documents, one segment a line, with blank lines between documents."""
 
     data: File = option(..., "the text to translate")
     out: File = option(..., "file for the translations")
-    condition: Condition | None = option(None, "translate sentences alone, or in context (default: ctx, in documents)")
-    rerank: Literal["prob", "qe"] | None = option(
-        None, "translate under both conditions, and keep the likelier output or the one that --qe-metric prefers"
-    )
 
     def _check(self) -> None:
         self.require("model")
-        if self.rerank and self.condition:
-            raise UserError("--rerank chooses between the two conditions; leave out --condition")
 
 
 class CorpusOptions(CorpusFiles):

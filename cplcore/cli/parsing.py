@@ -47,7 +47,7 @@ def _groups(verb: Verb) -> dict[str, list[str]]:
     groups = defaultdict(list, {"Most runs need": first, "Also": [name for name in own if name not in first]})
     for kind in verb.options.__mro__[1:]:
         for name in inspect.get_annotations(kind):
-            if name in verb.options.model_fields and name not in (*first, *own):
+            if name in verb.options.model_fields and not any(name in listed for listed in groups.values()):
                 groups[str(kind.__doc__)].append(name)
     return groups
 

@@ -6,8 +6,8 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
+from itertools import count
 
 import torch.distributed as dist
 
@@ -18,6 +18,7 @@ from cplcore.runtime.ranks import Ranks
 STEP_TIMEOUT = timedelta(minutes=10)
 # Ranks meet over gloo between stages of work, where one may be hours behind. A dead peer fails there at once.
 MEETING_TIMEOUT = timedelta(days=1)
+_JOININGS = count()  # torchrun's store outlives a group, and keeps its addresses
 
 
 def _gloo_listens_on_loopback() -> bool:
@@ -48,14 +49,16 @@ def _require_reachable_nodes(store: dist.Store, rank: int, size: int) -> None:
 def process_group(alone: Ranks, launched: bool) -> Iterator[Ranks]:
     backend = "nccl" if alone.device.type == "cuda" else "gloo"
     store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT)) if launched else (dist.HashStore(), 0, 1)
-    store = dist.PrefixStore("cpl", store)
+    store = dist.PrefixStore(f"cpl/{next(_JOININGS)}", store)
     _require_reachable_nodes(store, rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
-    meetings, ended_well = dist.new_group(backend="gloo", timeout=MEETING_TIMEOUT), False
+    ranks = Ranks(alone.device_choice, rank, size, dist.new_group(backend="gloo", timeout=MEETING_TIMEOUT))
+    ended_well = False
     try:
-        yield replace(alone, rank=rank, size=size, meetings=meetings)
-        dist.barrier(meetings)
+        yield ranks
+        ranks.gather(None)
         ended_well = True
     finally:
+        ranks.meetings = None
         if ended_well or size == 1:  # after an error, the shutdown would wait for ranks that may never come
             dist.destroy_process_group()

@@ -5,7 +5,7 @@ from typing import Any
 from cplcore.cli.job import LockedFolder, join_ranks, open_model
 from cplcore.cli.options import SampleOptions
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.preference.selection import listed_counts, select
+from cplcore.preference.selecting import listed_counts, select
 from cplcore.preference.settings import SampleSettings, SelectSettings
 
 

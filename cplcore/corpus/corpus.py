@@ -14,7 +14,7 @@ from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
 from cplcore.corpus.formats.json_rows import read_json_corpus
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind
-from cplcore.corpus.languages import require_language
+from cplcore.corpus.languages import require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.settings import StrPath
@@ -93,6 +93,19 @@ class Corpus(list[Sentence]):
         self.files, self.name = files, files.data or files.ref or str(InMemory())
         self.has_sources = bool(files.data or not files.ref)  # outputs may be scored against a reference file alone
         self.further_references: list[Sequence[str | None]] = []  # each with a text for every sentence
+        self._first_length = len(self)
+
+    def __getitem__(self, place: Any) -> Any:
+        """A slice still knows its files and languages."""
+        if not isinstance(place, slice):
+            return super().__getitem__(place)
+        part = Corpus(super().__getitem__(place), self.files)
+        part._first_length = self._first_length
+        return part
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self) == self._first_length
 
     @property
     def has_documents(self) -> bool:
@@ -151,9 +164,12 @@ def _sentences(items: InMemory, files: CorpusFiles) -> list[Sentence]:
     return place_in_documents(read_json_corpus(rows, files))
 
 
-def as_corpus(data: "Source", languages: dict[str, Any]) -> Corpus:
+def as_corpus(data: "Data", languages: dict[str, Any]) -> Corpus:
     """`languages` count where `data` names none."""
-    if isinstance(data, Corpus):
+    if isinstance(data, Corpus) and data:
+        for key, own in data.files.languages.items():
+            if not same_language(own, languages.get(key, own)):
+                raise UserError(f"{data.name} was read with {key} {own}, but here it is {languages[key]}")
         return data
     if isinstance(data, CorpusFiles):
         return read_corpus(**data.with_defaults(languages).given(CorpusFiles))
@@ -178,4 +194,4 @@ def read_corpus(data: StrPath | Iterable[Any], **options: Any) -> Corpus:
     return corpus
 
 
-Source = StrPath | CorpusFiles | Iterable[Any]  # a file, several that make one corpus, or items in memory
+Data = StrPath | CorpusFiles | Iterable[Any]  # a file, several that make one corpus, or items in memory

@@ -60,7 +60,7 @@ class Generator:
 
     def engine(self) -> Engine:
         """Asked for only where there is work: a resumed run may have nothing left to load the model for."""
-        decoder, gigabytes = self.model.residence.for_inference(), self.settings.cache_gb
+        decoder, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
         sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling)
         return Engine(decoder, sampler, self.tokenizer.stop_ids, cache_bytes)
@@ -91,16 +91,18 @@ class Generator:
     def _keys(self, model_key: str, tasks: Sequence[Task]) -> Iterator[str]:
         return (digest([model_key, repr(self.sampling), task]) for task in tasks)
 
-    def _keys_in_format_1(self, tasks: Sequence[Task]) -> Iterator[str]:
-        """None where that format was wrong: it ignored a tied model's own head, and left a template's thought open."""
+    def _keys_in_release_1(self, tasks: Sequence[Task]) -> Iterator[str]:
+        """None where that release was wrong: it ignored a tied model's own head, and left a template's thought open."""
         model = self.model
-        now, then = (own.encode_prompts(["a"])[0].tolist() for own in (self.tokenizer, self.tokenizer.as_in_format_1()))
+        now, then = (
+            own.encode_prompts(["a"])[0].tolist() for own in (self.tokenizer, self.tokenizer.as_in_release_1())
+        )
         if now == then and model.source.weights.config == model.source.config:
-            key = digest([model.fingerprints, model.prompting.chat_template, str(model.residence.dtype)])
+            key = digest([model.fingerprints, model.prompting.chat_template, str(model.loaded.dtype)])
             yield from self._keys(key, tasks)
 
     def _run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
-        keys, former = list(self._keys(self.model.journal_key, tasks)), self._keys_in_format_1(tasks)
+        keys, former = list(self._keys(self.model.journal_key, tasks)), self._keys_in_release_1(tasks)
         results = journal.map(keys, partial(self.as_finished, tasks), description, "prompt", former)
         return [[Translation(*output) for output in outputs] for outputs in results]
 
@@ -111,7 +113,7 @@ class Generator:
         return translations
 
     def translate(self, sentences: Sequence[Sentence], condition: Condition, journal: Journal) -> list[Translation]:
-        """Greedy translations, in order. An empty source gets an empty one."""
+        """Greedy translations, in order and each on one line. An empty source gets an empty one."""
         translations = [Translation("", False)] * len(sentences)
         wanted = [number for number, sentence in enumerate(sentences) if sentence.src.strip()]
         waves = {0: wanted}
@@ -129,8 +131,8 @@ class Generator:
             )
             tasks = [self.task(sentences[number], condition) for number in numbers]
             for number, (output,) in zip(numbers, self._run(tasks, journal, label), strict=True):
-                translations[number], sentence = output, sentences[number]
+                translations[number], sentence = output._replace(text=one_line(output.text)), sentences[number]
                 if feeds_back:
-                    sentence.document[sentence.index] = sentence.segment._replace(ref=one_line(output.text))
+                    sentence.document[sentence.index] = sentence.segment._replace(ref=translations[number].text)
         _count_cut_off(translations)
         return translations

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Source, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
@@ -23,11 +23,11 @@ from cplcore.model.model import Model
 from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
-from cplcore.runtime.out_folder import EVAL_FILES, Out, OutFolder
-from cplcore.runtime.text import one_line
+from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.run_record import EVAL_FILES
 
 
-class _Translating:
+class _ModelEvaluation:
     def __init__(
         self, model: Model, corpus: Corpus, metrics: Sequence[MetricChoice], settings: EvaluateSettings
     ) -> None:
@@ -52,7 +52,7 @@ class _Translating:
         cut_off: dict[str, list[bool]] = {}
         for condition in self.conditions:
             outputs = self.generator.translate(card.sentences, condition, journal)
-            texts[condition], cut_off[condition] = [one_line(o.text) for o in outputs], [o.cut_off for o in outputs]
+            texts[condition], cut_off[condition] = [o.text for o in outputs], [o.cut_off for o in outputs]
             card.add(condition, texts[condition]).counts["cut off"] = sum(cut_off[condition])
         folder.on_main(partial(self._write, self.conditions))  # now, so that they outlive a metric that fails
 
@@ -66,7 +66,7 @@ class _Translating:
             card.evaluation.cxmi = {key: card.bootstrap.estimate(own[card.counted], ratio) for key, own in rows.items()}
         if "prob" in rerankings:
             add_reranking("prob", by_probability(model, card.sentences, texts, journal))
-        model.residence.make_room()
+        model.loaded.make_room()
         if self.estimator:
             add_reranking("qe", by_quality(self.estimator, card.sentences, texts, journal))
         if "oracle" in rerankings:
@@ -79,7 +79,7 @@ class _Translating:
 
 def evaluate(
     model: Model,
-    corpus: Source | None,
+    corpus: Data | None,
     *,
     metrics: MetricChoice | Sequence[MetricChoice] = DEFAULT_METRICS,
     out: Out = None,
@@ -94,11 +94,11 @@ def evaluate(
         }
         job = None
         if corpus is not None:
-            job = _Translating(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
+            job = _ModelEvaluation(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
         elif not test_sets or settings.rerank or settings.cxmi:
             raise UserError("a corpus is required")
         folder.claim([*EVAL_FILES, *(job.files if job else ())])
-        folder.recorded |= model.residence.check_kernels().record()
+        folder.recorded |= model.loaded.check_kernels().record()
 
         evaluation = job.card.evaluation if job else Evaluation()
         likelihood = partial(answer_logprobs, model, folder.journal)

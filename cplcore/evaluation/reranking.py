@@ -1,15 +1,11 @@
 """Choosing, for each sentence, between its translations under the two conditions. True stands for ctx."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
-from cplcore.decoding.generator import Generator
-from cplcore.decoding.settings import DecodeSettings
-from cplcore.decoding.translating import journal_beside, write_translations
 from cplcore.evaluation.comparison import rerank
 from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.loading import load_metric
@@ -18,11 +14,9 @@ from cplcore.evaluation.settings import MetricSettings, QualitySettings
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
 from cplcore.prompts.settings import CONDITIONS
-from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.text import one_line
 
 _T = TypeVar("_T")
 ByCondition = Mapping[str, Sequence[str]]
@@ -38,7 +32,7 @@ def require_both(conditions: Sequence[str], corpus: Corpus) -> None:
 
 
 def by_probability(model: Model, sentences: Sequence[Sentence], texts: ByCondition, journal: Journal) -> list[bool]:
-    """Each output is scored under the prompt that it came from."""
+    """By each output's log-probability under the prompt that it came from."""
     differing = [number for number in range(len(sentences)) if texts["sent"][number] != texts["ctx"][number]]
     as_decoded = with_references(sentences, texts["ctx"])  # target context was the model's own output
     completions = [
@@ -63,20 +57,3 @@ def by_quality(metric: Metric, sentences: Sequence[Sentence], texts: ByCondition
     rows = statistics_of("rerank", metric, unseen, outputs, journal)
     metric.release()
     return rerank(sentences, outputs, [merits(metric, own) for own in rows])
-
-
-def translate_reranked(
-    model: Model, corpus: Corpus, by: str, decoding: DecodeSettings, quality: QualitySettings, out: Path
-) -> None:
-    """As `translate`, with each sentence's better output `by` "prob" or "qe"."""
-    generator, journal = Generator(model, decoding), journal_beside(out, model.ranks)
-    require_both(conditions_for(corpus, decoding), corpus)
-    estimator = quality_estimator(quality.with_defaults(model.prompting.languages), model.ranks) if by == "qe" else None
-    model.residence.check_kernels()
-    texts = {str(own): [one_line(o.text) for o in generator.translate(corpus, own, journal)] for own in CONDITIONS}
-    if estimator:
-        model.residence.make_room()
-        choices = by_quality(estimator, corpus, texts, journal)
-    else:
-        choices = by_probability(model, corpus, texts, journal)
-    write_translations(out, corpus, chosen(texts, choices), journal)

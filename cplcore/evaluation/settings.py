@@ -10,7 +10,7 @@ from pydantic import field_validator
 from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import DecodeSettings
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, DEFAULT_MODELS, model_slot
-from cplcore.prompts.settings import CONDITIONS
+from cplcore.prompts.settings import CONDITIONS, Condition
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import Count, Files, Names, Preset, PresetSettings, flag, option
 
@@ -101,3 +101,16 @@ class EvaluateSettings(ScoreSettings, QualitySettings, DecodeSettings):
                 raise UserError(f"--rerank takes {', '.join(RERANKINGS)}, not {name!r}{did_you_mean(name, RERANKINGS)}")
         if (self.rerank or self.cxmi) and self.condition in CONDITIONS:
             raise UserError("--rerank and --cxmi compare the two conditions; leave out --condition")
+
+
+class TranslateSettings(DecodeSettings, QualitySettings):
+    """Conditions"""
+
+    condition: Condition | None = option(None, "translate sentences alone, or in context (default: ctx, in documents)")
+    rerank: Literal["prob", "qe"] | None = option(
+        None, "translate under both conditions, and keep the likelier output or the one that --qe-metric prefers"
+    )
+
+    def _check(self) -> None:
+        if self.rerank and self.condition:
+            raise UserError("--rerank chooses between the two conditions; leave out --condition")

@@ -19,7 +19,8 @@ from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
 from cplcore.model.source import Notes
 from cplcore.model.weights import empty_decoder, open_tensors
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import file_digest, write_json
+from cplcore.runtime.files import write_json
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.text import read_json_object
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -112,8 +112,8 @@ def write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
     """`model` is in float32, on one rank."""
     dtype, drift = getattr(torch, type_name), None
     if model.adapter and dtype != torch.float32:
-        drift = measure_drift(model.residence.for_training(), dtype)
-    merged = model.residence.for_inference()
+        drift = measure_drift(model.loaded.unmerged(), dtype)
+    merged = model.loaded.for_inference()
     if not all(weight.to(dtype).isfinite().all() for weight in merged.parameters()):
         raise UserError(f"the merged weights are not all finite in {type_name}")
     write_model(folder, merged, model.tokenizer, dtype, model.ranks)

@@ -38,7 +38,7 @@ def _batches(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Ite
 
 
 def _summed(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Iterator[tuple[int, list[float]]]:
-    packed_pass = PackedPass(model.residence.for_inference())
+    packed_pass = PackedPass(model.loaded.for_inference())
     for batch in _batches(model, trees, numbers):
         completions = [completion for own in batch.values() for completion in own]
         with torch.inference_mode(), out_of_memory_advice("lower --cache-gb or --context-tokens"):

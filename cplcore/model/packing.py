@@ -16,7 +16,7 @@ from cplcore.runtime.devices import to_device
 
 
 class Completion(NamedTuple):
-    """An answer under a prompt. The answer's last token is scored, but never fed to the model."""
+    """An answer under a prompt. The answer's last token is predicted, but never fed to the model."""
 
     prompt: Tokens
     answer: Tokens
@@ -47,7 +47,7 @@ class PackedBatch:
         layout = pack(completions)
         self.tree, self.visible_keys = layout.to(device), int((layout.positions.numpy() + 1).sum())
 
-        # An answer's first token is scored from its prompt's last row.
+        # An answer's first token is predicted from its prompt's last row.
         rows = np.concatenate(
             [path[len(c.prompt) - 1 :].numpy() for path, c in zip(layout.paths, completions, strict=True)]
         )

@@ -13,10 +13,11 @@ from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
 from cplcore.evaluation.metrics.base import Metric, journal_for
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_version
 from cplcore.evaluation.settings import MetricModels, MetricSettings
-from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, stored
+from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, keep_records
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import digest, require_ours
+from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
+from cplcore.runtime.ledger import require_ours
 from cplcore.runtime.out_folder import OutFolder
 
 # Sentences that are scored together: enough to fill batches, and few enough to lose to a kill.
@@ -77,7 +78,7 @@ def store_with_scores(
 
     folder.on_main(remove_pairs)
     folder.recorded["counts"] = {"candidates": sum((Counter(own["tallies"]) for own in results), Counter[str]())}
-    return stored(CandidateSet, scored(), folder, CANDIDATES_FILE)
+    return keep_records(CandidateSet, scored(), folder, CANDIDATES_FILE)
 
 
 def _texts(records: Iterable[CandidateSet]) -> list[list[str]]:
@@ -125,7 +126,7 @@ def _score_again(
     return store_with_scores(records, results, metric.name, settings, folder)
 
 
-def ranked_by(
+def with_scores_of(
     choice: MetricChoice, records: Records[CandidateSet], settings: MetricModels, folder: OutFolder
 ) -> Iterable[CandidateSet]:
     """With that metric's scores, which are computed unless they are stored with the same settings."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Sentence, Source, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, Sentence, as_corpus
 from cplcore.decoding.generator import Generator, sample_seed
 from cplcore.decoding.sampler import Sampling
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric
@@ -64,7 +64,7 @@ def _with_source(corpus: Corpus) -> list[Sentence]:
 
 
 def sample(
-    model: Model, corpus: Source, *, metric: MetricChoice = DEFAULT_RANKING, out: Out = None, **options: Any
+    model: Model, corpus: Data, *, metric: MetricChoice = DEFAULT_RANKING, out: Out = None, **options: Any
 ) -> list[CandidateSet] | Records[CandidateSet]:
     """Each sentence with its candidates, scored by a metric: a name, or a function as for `score`.
 
@@ -80,10 +80,10 @@ def sample(
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])
         ranking.release()
-        choice = model.residence.check_kernels()
+        choice = model.loaded.check_kernels()
 
         texts, records = _draw(generator, sentences, conditions, settings, folder.journal)
-        model.residence.make_room()
+        model.loaded.make_room()
         results = score_sentences(ranking, sentences, texts, folder.journal)
         candidates = store_with_scores(records, results, ranking.name, settings, folder)
         folder.record(settings.model_dump(mode="json") | model.described | {"metric": ranking.name}, **choice.record())

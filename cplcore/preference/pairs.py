@@ -56,8 +56,8 @@ class _AuthorsRow(Record):
     meta: _AuthorsMeta
 
 
-def _as_in_format_1(row: dict[str, Any]) -> dict[str, Any]:
-    """What runs of that format read of a row: of all that makes a prompt, only the key `prompt`."""
+def _as_in_release_1(row: dict[str, Any]) -> dict[str, Any]:
+    """What runs of that release read of a row: of all that makes a prompt, only the key `prompt`."""
     prompt, chosen_key = row.get("prompt"), first_key(row, _CHOSEN)
     row = {key: value for key, value in row.items() if key not in (*PROMPT_KEYS, *PROMPT_MATTER, "rejected_cut_off")}
     if not chosen_key or "chosen_prompt" in row:
@@ -174,12 +174,12 @@ class _Reader:
         return self._single_prompt(prompt, field(chosen, str), field(rejected, str), rated)
 
 
-def read_pairs(path: Path | InMemory, prompter: Prompter | None = None, as_in_format_1: bool = False) -> list[Pair]:
+def read_pairs(path: Path | InMemory, prompter: Prompter | None = None, as_in_release_1: bool = False) -> list[Pair]:
     """Each row's format is told by its keys. Only ALMA-R's rows, which have no prompts, need a prompter."""
     reader = _Reader(path, prompter)
-    rows = ((where, _as_in_format_1(row) if as_in_format_1 else row) for where, row in read_json_rows(path))
+    rows = ((where, _as_in_release_1(row) if as_in_release_1 else row) for where, row in read_json_rows(path))
     pairs = [pair for where, row in rows if (pair := reader.pair(row, where))]
-    if not as_in_format_1:
+    if not as_in_release_1:
         rename_joined(reader.named_pairs)
     _name_best_losers(reader.authors_pairs)
     report_losses(path, len(pairs), "a pair", reader.dropped, reader.unread)

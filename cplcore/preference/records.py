@@ -9,6 +9,7 @@ from pydantic import ConfigDict, PositiveFloat, model_validator
 
 from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition
+from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import json_line, write_lines
 from cplcore.runtime.out_folder import OutFolder
 from cplcore.runtime.settings import StrPath
@@ -89,12 +90,23 @@ class Records(Generic[_Line]):
     Those of a file are read as they are needed: as objects, all of them would take several times its size.
     """
 
-    def __init__(self, kind: type[_Line], data: StrPath | Iterable[Any]) -> None:
-        data = data.source if isinstance(data, Records) else data
+    def __init__(self, kind: type[_Line], data: StrPath | Iterable[Any], written_at: int | None = None) -> None:
+        """With `written_at`, the file must still have that time."""
+        if isinstance(data, Records):
+            written_at = data._written_at
+            data = data.source
         self.source: Path | InMemory = Path(data) if isinstance(data, str | os.PathLike) else InMemory(data)
-        self.kind, self.path = kind, self.source if isinstance(self.source, Path) else None
+        self.path = self.source if isinstance(self.source, Path) else None
+        self.kind = kind
+        self._written_at: int | None = written_at
+
+    def require_unchanged(self) -> None:
+        now = self.path.stat().st_mtime_ns if self.path and self.path.exists() else None
+        if self._written_at not in (None, now):
+            raise UserError(f"{self.path} has changed since a call wrote it; to read it as it is now, give its path")
 
     def __iter__(self) -> Iterator[_Line]:
+        self.require_unchanged()
         if isinstance(self.source, Path):
             return read_records(self.source, self.kind)
         return (validated(self.kind, row, where) for where, row in self.source.rows())
@@ -102,12 +114,19 @@ class Records(Generic[_Line]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def __getitem__(self, place: Any) -> Any:
+        return list(iter(self))[place]
+
 
 def write_records(path: Path, records: Iterable[Record]) -> None:
     write_lines(path, (json_line(record.model_dump(exclude_defaults=True)) for record in records))
 
 
-def stored(kind: type[_Line], records: Iterable[_Line], folder: OutFolder, name: str) -> list[_Line] | Records[_Line]:
+def keep_records(
+    kind: type[_Line], records: Iterable[_Line], folder: OutFolder, name: str
+) -> list[_Line] | Records[_Line]:
     """In the folder, by rank 0; where there is none, in every rank's memory."""
+    if not folder.path:
+        return list(records)
     folder.on_main(lambda path: write_records(path / name, records))
-    return Records(kind, folder.path / name) if folder.path else list(records)
+    return Records(kind, folder.path / name, folder.on_main(lambda path: (path / name).stat().st_mtime_ns))

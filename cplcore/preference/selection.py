@@ -1,34 +1,16 @@
 """From a sentence's scored candidates to at most four preference pairs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
 
 import regex
 
 from cplcore.evaluation.comparison import defect
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
-from cplcore.evaluation.settings import MetricModels
-from cplcore.preference.candidate_scores import ranked_by
-from cplcore.preference.records import (
-    CANDIDATES_FILE,
-    KINDS,
-    PAIRS_FILE,
-    Candidate,
-    CandidateSet,
-    Kind,
-    Pair,
-    Records,
-    stored,
-)
+from cplcore.preference.records import KINDS, Candidate, CandidateSet, Kind, Pair
 from cplcore.preference.settings import SelectSettings
 from cplcore.prompts.settings import CONDITIONS
-from cplcore.runtime.errors import UserError
-from cplcore.runtime.out_folder import Out, OutFolder
-from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.settings import StrPath
 
 MARGIN_TOLERANCE = 1e-9
 _UNSPACED = regex.compile(
@@ -124,53 +106,3 @@ def select_pairs(sentence: CandidateSet, settings: SelectSettings, counts: Selec
             )
         )
     return pairs
-
-
-def listed_counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common() if count) or "none"
-
-
-def _provenance(folder: OutFolder) -> dict[str, Any]:
-    """Selecting again in the same folder replaces run.json, which must still say how the candidates were sampled."""
-    settings = folder.earlier.get("sampled_with", folder.earlier.get("settings", {}))
-    is_there = folder.on_main(lambda path: (path / CANDIDATES_FILE).is_file())
-    return {"sampled_with": settings} if is_there and settings.get("model") else {}
-
-
-def select(
-    candidates: StrPath | Iterable[Any],
-    *,
-    metric: MetricChoice | None = None,
-    ranks: Ranks | None = None,
-    out: Out = None,
-    **options: Any,
-) -> list[Pair] | Records[Pair]:
-    """The pairs of what `sample` gave, or of a candidates file: by their own scores, unless `metric` is given."""
-    settings, records, counts = SelectSettings.checked(options), Records(CandidateSet, candidates), SelectionCounts()
-    with OutFolder.of(out, "sample", ranks or Ranks()) as folder:
-        sentences = records if metric is None else ranked_by(metric, records, settings, folder)
-        at_limits = Counter(folder.recorded.get("counts", {}).get("candidates"))
-
-        def all_pairs() -> Iterator[Pair]:
-            for sentence in sentences:
-                at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
-                yield from select_pairs(sentence, settings, counts)
-            if not counts.pairs:
-                longer = ", or sample with a higher --length-ratio or --max-new-tokens"
-                raise UserError(
-                    f"no pair survives from {counts.sentences} sentences (removed candidates: "
-                    f"{listed_counts(counts.removed_candidates)}; dropped pairs: "
-                    f"{listed_counts(counts.dropped_pairs)}); "
-                    f"select again with {f'--candidates {records.path} and ' if records.path else ''}looser filters"
-                    + longer
-                    * ("cut off" in counts.dropped_pairs)
-                )
-
-        folder.claim([PAIRS_FILE])
-        pairs = stored(Pair, all_pairs(), folder, PAIRS_FILE)
-        filters = {name: value for name, value in settings if name not in MetricModels.model_fields}
-        if "kernels" not in folder.recorded:  # nothing was sampled here, so no default metric had a part in this
-            filters["metric"] = "score" if metric is None else metric_name(metric)
-            folder.recorded |= _provenance(folder)
-        folder.record(filters, counts=vars(counts) | {"candidates": at_limits})
-        return pairs

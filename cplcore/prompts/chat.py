@@ -16,7 +16,8 @@ from tokenizers import AddedToken, Tokenizer
 from cplcore.prompts.chat_template import ChatTemplate, Frame, Slot, find_template, plain_template, with_addition
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import digest, file_digest
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.text import optional_json_object
 
 Tokens = NDArray[np.int32]
@@ -117,8 +118,8 @@ class ChatTokenizer:
         framing = [self._begin_of_text, self._end_of_text, self.end_of_turn, sorted(self.stop_ids)]
         return digest([files, added, spacing, self.template, self._named, framing])[:16]
 
-    def as_in_format_1(self) -> Self:
-        """As runs of that format began: the bare generation prompt, and an answer tokenised as a text of its own."""
+    def as_in_release_1(self) -> Self:
+        """As runs of that release began: the bare generation prompt, and an answer tokenised as a text of its own."""
         earlier = copy.copy(self)
         earlier._addition = earlier._before_answer = earlier._ending = ""
         earlier._answer = Slot("", 0)

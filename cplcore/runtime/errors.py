@@ -1,15 +1,12 @@
-"""What the user is told: errors that are theirs to mend, the log, and progress."""
+"""Errors that are the user's to mend, and the log that talks to the user."""
 
 import difflib
 import logging
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 from pydantic import ValidationError
-from tqdm import tqdm
 
 log = logging.getLogger("cpl")
 progress_log = log.getChild("progress")  # what `cpl run` shows of a stage, beside its bars
@@ -64,13 +61,3 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise UserError(f"out of memory: {advice}") from None
         raise
-
-
-def refresh_seconds() -> float:
-    return float(os.environ.get("TQDM_MININTERVAL") or (0.2 if sys.stderr.isatty() else 30))
-
-
-def progress_bar(label: str, total: int, unit: str, done: int = 0, shown: bool = True) -> tqdm:
-    return tqdm(
-        None, label, total, unit=unit, initial=done, disable=not shown, mininterval=refresh_seconds(), miniters=1
-    )

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cplcore.runtime.errors import progress_bar, progress_log
+from cplcore.runtime.errors import progress_log
 from cplcore.runtime.files import digest, naming_write_errors, remove_ours
+from cplcore.runtime.progress import progress_bar
 from cplcore.runtime.ranks import Ranks
 
 JOURNAL_FOLDER = ".journal"
@@ -54,7 +55,7 @@ class Journal:
     ) -> list[Any]:
         """A result for each key, on every rank. `work` takes item numbers and yields (number, result) in any order.
 
-        `former_keys` are those under which format 1 kept the same items.
+        `former_keys` are those under which release 1 kept the same items.
         """
         self.ranks.require_same([(f"the model or the texts ({description})", digest(list(keys)))])
         results = self.ranks.on_main(lambda: self._finished(keys, former_keys))
@@ -64,7 +65,7 @@ class Journal:
         own_items, own_results = open_items[self.ranks.rank :: self.ranks.size], {}
         if own_items:
             label = description if self.ranks.size == 1 else f"{description} (rank 0 of {self.ranks.size})"
-            with progress_bar(label, len(own_items), unit, shown=self.shown) as bar:
+            with progress_bar(label, len(own_items), unit, shown=self.shown) as bar, self.ranks.each_on_its_own():
                 for number, result in work(own_items):
                     self._keep(keys[number], result)
                     own_results[keys[number]] = result

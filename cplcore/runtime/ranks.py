@@ -1,5 +1,6 @@
 """The processes of one job. One that is alone imports PyTorch only once its device is asked for."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     device_choice: str = "auto"
     rank: int = 0
@@ -38,6 +39,8 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
+        if not self.meetings:
+            raise UserError("the ranks have parted: one has failed, or their `with join_ranks()` has ended")
         from torch.distributed import all_gather_object
 
         values: list[Any] = [None] * self.size
@@ -56,6 +59,21 @@ class Ranks:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    @contextmanager
+    def each_on_its_own(self) -> Iterator[None]:
+        """The others know nothing of an error in here, so this rank's next meeting would be mistaken for another."""
+        try:
+            yield
+        except BaseException:
+            if self.size > 1:
+                self.meetings = None
+            raise
+
+    def require_joined(self) -> None:
+        """Before writing: torchrun's processes would race if each took itself for the only one."""
+        if self.size == 1 and os.environ.get("RANK", "0") != "0":
+            raise UserError("under torchrun, a call that writes files needs `ranks` from join_ranks()")
 
     def require_same(self, named: Sequence[tuple[str, str | None]]) -> None:
         """Each is what a rank has read, and a hash of it. Ranks that go on with different ones hang, or mix them."""

@@ -16,7 +16,7 @@ File = Annotated[Path, BeforeValidator(lambda value: Path(value) if isinstance(v
 
 
 def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _split_at_commas(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -112,6 +112,11 @@ class Record(BaseModel):
 
 class InMemory(list[Any]):
     """Rows or lines in the place of a file, also in messages."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        if isinstance(items, Mapping) or hasattr(items, "columns"):  # these would give their columns' names
+            raise UserError("give a list of rows, such as `frame.to_dict('records')`, not a dict or table of columns")
+        super().__init__(items)
 
     def __str__(self) -> str:
         return "the data in memory"

@@ -17,13 +17,14 @@ from torch import Tensor
 
 from cplcore.model.saving import SHARD_BYTES
 from cplcore.runtime.errors import UserError, log, progress_log
-from cplcore.runtime.files import digest, file_digest, remove_ours, write_json
+from cplcore.runtime.files import digest, remove_ours, write_json
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.text import read_json_object
 from cplcore.training.parallel import Sharded
 from cplcore.training.trainer import Trainer
 
 STATE_FILE = "state.json"
-_FILES = STATE_FILE, "tensors-?????.safetensors", "shard-?????-model-*.safetensors"  # format 1 wrote the second
+_FILES = STATE_FILE, "tensors-?????.safetensors", "shard-?????-model-*.safetensors"  # release 1 wrote the second
 KEPT = 2  # so that a damaged newest one still leaves one to resume from
 
 
@@ -131,7 +132,7 @@ class Checkpoints:
                 "exp_avg_sq": torch.zeros_like(weight),
             }
         reader, tensors = dcp.HuggingFaceStorageReader(str(folder)), dict(self._tensors())
-        # Format 1 trained the embedding as the head whenever config.json tied them. Both go on from there.
+        # Release 1 trained the embedding as the head whenever config.json tied them. Both go on from there.
         unsaved = tensors.keys() - reader.read_metadata().state_dict_metadata.keys()
         head = {name.replace("untied_head", "embedding"): tensors.pop(name) for name in unsaved}
         if head:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cplcore.corpus.corpus import Corpus, Source, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, as_corpus
 from cplcore.corpus.kinds import read_plain_lines
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.pairs import read_pairs
@@ -23,9 +23,11 @@ from cplcore.training.settings import TrainSettings
 TrainingData = CorpusFiles | Corpus | InMemory
 
 
-def as_training_data(source: Source) -> TrainingData:
+def as_training_data(source: Data) -> TrainingData:
     """In a form that can be read more than once."""
-    source = source.source if isinstance(source, Records) else source
+    if isinstance(source, Records):
+        source.require_unchanged()
+        source = source.source
     if isinstance(source, str | os.PathLike):
         return CorpusFiles(data=Path(source))
     return source if isinstance(source, CorpusFiles | Corpus) else InMemory(source)
@@ -39,7 +41,7 @@ def rows_of(source: TrainingData) -> Path | InMemory:
 class _Reader:
     settings: TrainSettings
     prompter: Prompter
-    as_in_format_1: bool
+    as_in_release_1: bool
 
     def _beta(self, pair: Pair, rows: Path | InMemory) -> float:
         beta, by_difficulty = pair.beta or self.settings.beta, self.settings.beta_by_difficulty
@@ -51,7 +53,7 @@ class _Reader:
         return beta * (1 + by_difficulty * (1 - pair.chosen_score))
 
     def _from_pairs(self, rows: Path | InMemory) -> Iterator[Example]:
-        if not (pairs := read_pairs(rows, self.prompter, self.as_in_format_1)):
+        if not (pairs := read_pairs(rows, self.prompter, self.as_in_release_1)):
             raise UserError(f"{rows}: the file holds no pairs")
         if not (wanted := [pair for pair in pairs if self.settings.kind_weight(pair.kind)]):
             raise UserError(
@@ -74,7 +76,7 @@ class _Reader:
         rows = rows_of(source)
         if self.settings.on_pairs:
             return self._from_pairs(rows)
-        if self.as_in_format_1 or not holds_conversations(rows):
+        if self.as_in_release_1 or not holds_conversations(rows):
             return self._from_corpus(source)
         has_other_files = isinstance(source, CorpusFiles) and (source.ref or source.docs)
         if has_other_files or self.settings.condition in ("ctx", "both"):
@@ -85,8 +87,8 @@ class _Reader:
 
     def example_groups(self, source: TrainingData) -> tuple[list[Group], int]:
         tokenizer, most_together = self.prompter.tokenizer, self.settings.batch_size
-        if self.as_in_format_1:
-            tokenizer, most_together = tokenizer.as_in_format_1(), None
+        if self.as_in_release_1:
+            tokenizer, most_together = tokenizer.as_in_release_1(), None
         if self.settings.shuffle == "pairs":
             most_together = 1
         return group_examples(list(self._examples(source)), tokenizer, self.settings.max_length, most_together)
@@ -94,7 +96,9 @@ class _Reader:
     def _lines(self, rows: Path | InMemory) -> list[tuple[str, str]]:
         if isinstance(rows, InMemory) and not all(isinstance(line, str) for line in rows):
             raise UserError(f"{rows}: the objective lm takes texts")
-        read = read_lines if self.as_in_format_1 else read_plain_lines
+        if isinstance(rows, InMemory) and rows and all(map(os.path.isfile, rows)):
+            raise UserError("a list of file names would be learnt as text; give each file as an argument of its own")
+        read = read_lines if self.as_in_release_1 else read_plain_lines
         lines = enumerate(rows if isinstance(rows, InMemory) else read(rows), 1)
         if not (named := [(f"{rows}:{number}", line) for number, line in lines if line.strip()]):
             raise UserError(f"{rows}: the file holds no text")
@@ -115,13 +119,13 @@ class _Reader:
 
 
 def load_groups(
-    sources: Sequence[TrainingData], settings: TrainSettings, prompter: Prompter, as_in_format_1: bool = False
+    sources: Sequence[TrainingData], settings: TrainSettings, prompter: Prompter, as_in_release_1: bool = False
 ) -> tuple[list[Group], int]:
     """The groups of all sources, and how many examples were too long.
 
-    `as_in_format_1` gives the prompts, tokens and groups that a run of that format began with.
+    `as_in_release_1` gives the prompts, tokens and groups that a run of that release began with.
     """
-    reader, rows = _Reader(settings, prompter, as_in_format_1), list(map(rows_of, sources))
+    reader, rows = _Reader(settings, prompter, as_in_release_1), list(map(rows_of, sources))
     parts = [reader.text_groups(rows)] if settings.objective == "lm" else list(map(reader.example_groups, sources))
     groups, dropped = [group for own, _ in parts for group in own], sum(count for _, count in parts)
     names, cause = ", ".join(map(str, rows)), f"longer than --max-length {settings.max_length}"

@@ -10,52 +10,55 @@ from typing import Any
 
 import torch
 
-from cplcore.corpus.corpus import Source
+from cplcore.corpus.corpus import Data
 from cplcore.model.model import Model
-from cplcore.prompts.conversations import holds_conversations
 from cplcore.runtime.errors import Interrupted, UserError, log, out_of_memory_advice, require_extra
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.signals import on_signals
 from cplcore.training.checkpoints import Checkpoints, Progress
-from cplcore.training.examples import as_training_data, rows_of
+from cplcore.training.examples import as_training_data
 from cplcore.training.losses.base import PairLoss
-from cplcore.training.metrics_log import MetricsLog
-from cplcore.training.outputs import Result, adopt_result, claim_for_run, finished_result, plan_to_resume
-from cplcore.training.plan import Plan, make_plan, settle
+from cplcore.training.plan import Plan, make_plan, with_run_defaults
 from cplcore.training.profiling import profiled
+from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainSettings
+from cplcore.training.step_log import StepLog
+from cplcore.training.trained_weights import TrainedWeights, adopt_result
 from cplcore.training.trainer import Trainer, build_trainer
 
 StepFigures = dict[str, float]
 
 
-def _validate(trainer: Trainer, plan: Plan, progress: Progress, result: Result, out: Path | None) -> StepFigures:
-    figures = trainer.evaluate(plan.validation)
+def _validate(
+    trainer: Trainer, plan: Plan, progress: Progress, weights: TrainedWeights, out: Path | None
+) -> StepFigures:
+    figures = trainer.validate(plan.validation)
     progress.validations_since_best += 1
     if progress.best_loss is None or figures["loss"] < progress.best_loss:
         progress.best_loss, progress.best_step, progress.validations_since_best = figures["loss"], progress.step, 0
         if out:
-            result.save(out / "best")
+            weights.save(out / "best")
     return {f"valid/{name}": value for name, value in figures.items()}
 
 
-def _run_steps(trainer: Trainer, plan: Plan, result: Result, out: Path | None) -> list[StepFigures]:
+def _run_steps(trainer: Trainer, plan: Plan, weights: TrainedWeights, out: Path | None) -> list[StepFigures]:
     """From the newest checkpoint to the end."""
     settings, is_main = trainer.settings, trainer.ranks.is_main
     checkpoints = Checkpoints(out, trainer) if out else None
     progress = checkpoints.restore() if checkpoints else Progress()
     batches = islice(endless_steps(plan.groups, plan.batch_size, settings.seed), progress.step, plan.steps)
     steps = map(trainer.prepare, batches)
-    metrics = MetricsLog(out, progress.step, plan.steps, settings.tensorboard, is_main)
+    step_log = StepLog(out, progress.step, plan.steps, settings.tensorboard, is_main)
     profile_folder = out / "profile" if out and settings.profile and is_main else None
     numbers = profiled(range(progress.step + 1, plan.steps + 1), profile_folder, trainer.device)
     holding_signals: AbstractContextManager[list[int]] = on_signals() if out else nullcontext([])  # to save first
 
-    with closing(metrics), holding_signals as signals, closing(numbers):
+    with closing(step_log), holding_signals as signals, closing(numbers):
         upcoming = next(steps, None)
-        for progress.step in numbers:
+        for number in numbers:
+            progress.step = number
             assert upcoming
             step, started = upcoming, time.perf_counter()
             launched = trainer.launch(step, stop_requested=bool(signals))
@@ -65,24 +68,26 @@ def _run_steps(trainer: Trainer, plan: Plan, result: Result, out: Path | None) -
             figures |= trainer.rates(figures, time.perf_counter() - started)
 
             if plan.validation and (progress.step % settings.valid_every == 0 or not upcoming):
-                figures |= _validate(trainer, plan, progress, result, out)
-            metrics.write(progress.step, figures)
+                figures |= _validate(trainer, plan, progress, weights, out)
+            step_log.write(progress.step, figures)
             if settings.patience and progress.validations_since_best >= settings.patience:
                 log.info("stopping early: the validation loss was lowest at step %d", progress.best_step)
                 break
             if checkpoints and (stop_requested or (settings.save_every and progress.step % settings.save_every == 0)):
-                metrics.sync()
+                step_log.sync()
                 checkpoints.save(progress)
             if stop_requested and upcoming:
                 message = f"stopped and saved after step {progress.step}; run the same command to resume"
                 raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
-        metrics.sync()
-        result.hand_over(out)
+        step_log.sync()
+        weights.hand_over(out)
     log.info("finished after step %d; the result is in %s", progress.step, out or "the model")
-    return metrics.lines
+    if late := [number for received in trainer.ranks.gather(signals) for number in received]:
+        raise Interrupted("stopped after the last step", late[0])  # a script must not go on to its next stage
+    return step_log.lines
 
 
-def _require_means(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None:
+def _require_out_and_group(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None:
     if not has_out and (settings.tensorboard or settings.profile or not settings.lora_rank):
         raise UserError("tensorboard, profile and full fine-tuning write files: give `out`")
     if not (settings.lora_rank or ranks.meetings):
@@ -94,9 +99,9 @@ def _require_means(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None
 @torch.inference_mode(False)  # under a caller's no_grad, the steps would change nothing
 def train(
     model: Model,
-    data: Source,
-    *more_data: Source,
-    valid_data: Source | None = None,
+    data: Data,
+    *more_data: Data,
+    valid_data: Data | None = None,
     loss: str | PairLoss = "cpo",
     out: Out = None,
     **options: Any,
@@ -107,11 +112,11 @@ def train(
     `out`, the result and checkpoints are written to that folder, and a call that was stopped resumes.
     """
     own_loss = loss if callable(loss) else None
-    settings = settle(TrainSettings.checked(options if own_loss else options | {"loss": loss}), model)
+    settings = with_run_defaults(TrainSettings.checked(options if own_loss else options | {"loss": loss}), model)
     sources = [as_training_data(source) for source in (data, *more_data)]
     held_out = None if valid_data is None else as_training_data(valid_data)
     settings.check_against(len(sources), held_out is not None, model.settings.dtype)
-    _require_means(settings, model.ranks, out is not None)
+    _require_out_and_group(settings, model.ranks, out is not None)
     if own_loss and not settings.on_pairs:
         raise UserError("a loss of your own goes with the objectives cpo and cpl")
 
@@ -122,12 +127,10 @@ def train(
             log.info("%s is already finished", folder.path)
             adopt_result(model, finished)
             return []
-        choice = model.residence.check_kernels(not settings.lora_rank, settings.label_smoothing)
+        choice = model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
         folder.record(**run, **choice.record(folder.earlier))
         with out_of_memory_advice("the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"):
             trainer = build_trainer(model, settings, own_loss)
-        wrote_prompts = settings.objective == "sft" and not all(holds_conversations(rows_of(own)) for own in sources)
-        result = Result(model, trainer.packed_pass.model, settings, wrote_prompts)
         lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
-            return _run_steps(trainer, plan, result, folder.path)
+            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources), folder.path)

@@ -28,7 +28,7 @@ class Plan:
         return {"data": fingerprint(self.groups), "valid_data": fingerprint(self.validation)}
 
 
-def settle(settings: TrainSettings, model: Model) -> TrainSettings:
+def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     """With the defaults that depend on the objective or the model."""
     batch_size, warmup, epochs = (128, 0.1, 2) if settings.on_pairs else (256, 0.03, 1)
     usual = {"batch_size": batch_size, "warmup": warmup, "epochs": None if settings.max_steps else epochs}
@@ -54,13 +54,15 @@ def make_plan(
     sources: Sequence[TrainingData],
     held_out: TrainingData | None,
     settings: TrainSettings,
-    as_in_format_1: bool = False,
+    as_in_release_1: bool = False,
 ) -> Plan:
     assert settings.batch_size and settings.warmup is not None
-    groups, dropped = load_groups(sources, settings, model.prompter, as_in_format_1)
+    groups, dropped = load_groups(sources, settings, model.prompter, as_in_release_1)
     validation: list[Group] = []
     if held_out is not None:
-        validation, _ = load_groups([held_out], settings.model_copy(update={"mix": []}), model.prompter, as_in_format_1)
+        validation, _ = load_groups(
+            [held_out], settings.model_copy(update={"mix": []}), model.prompter, as_in_release_1
+        )
     by_epochs = settings.epochs and settings.epochs * steps_per_epoch(groups, settings.batch_size)
     steps = min(limit for limit in (by_epochs, settings.max_steps) if limit)
     return Plan(groups, validation, settings.batch_size, steps, settings.warmup, dropped)

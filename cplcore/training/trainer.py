@@ -43,6 +43,7 @@ class Trainer:
     def __init__(self, spread: Spread, dtype: torch.dtype, settings: TrainSettings, loss: PairLoss | None) -> None:
         """`loss` takes the place of the one that the settings name."""
         self.packed_pass, self.spread, self.settings = spread.packed_pass, spread, settings
+        # By name, so that --help can list the losses without importing PyTorch.
         loss = loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss]}")
         self.pair_loss = loss if settings.on_pairs else None
         self.ranks, self.device = spread.ranks, spread.ranks.device
@@ -127,7 +128,7 @@ class Trainer:
         return names or [group.name for group in step.groups]
 
     @torch.no_grad()
-    def evaluate(self, groups: list[Group]) -> dict[str, float]:
+    def validate(self, groups: list[Group]) -> dict[str, float]:
         """The figures of `groups` taken as one step, with no update."""
         step = self.prepare(groups)
         totals = self._run(step)
@@ -137,19 +138,18 @@ class Trainer:
 
 def build_trainer(model: Model, settings: TrainSettings, own_loss: PairLoss | None = None) -> Trainer:
     """With LoRA, on the model's loaded decoder. Full fine-tuning needs shards in its place."""
-    residence, ranks = model.residence, model.ranks
+    loaded, ranks = model.loaded, model.ranks
+    spread: Spread
     if settings.lora_rank:
-        decoder = residence.for_training()
+        decoder = loaded.unmerged()
+        if not model.adapter:
+            inject_lora(decoder, lora_spec(model, settings))
+            initialise_lora(decoder, settings.seed)
+        spread = Replicated(PackedPass(decoder, settings.label_smoothing), ranks, shared_figures(ranks.size))
     else:
-        residence.unload()
-        decoder = empty_decoder(residence.weights.config)
-        decoder.kernels, decoder.compiled = residence.kernels, bool(model.settings.compile)
+        loaded.unload()
+        decoder = empty_decoder(loaded.weights.config)
+        decoder.kernels, decoder.compiled = loaded.kernels, bool(model.settings.compile)
+        spread = Sharded(PackedPass(decoder, settings.label_smoothing), ranks, loaded.dtype, loaded.weights)
     decoder.activation_checkpointing = settings.activation_checkpointing
-    packed_pass = PackedPass(decoder, settings.label_smoothing)
-    if not settings.lora_rank:
-        shards = Sharded(packed_pass, ranks, residence.dtype, residence.weights)
-        return Trainer(shards, residence.dtype, settings, own_loss)
-    if not model.adapter:
-        inject_lora(decoder, lora_spec(model, settings))
-        initialise_lora(decoder, settings.seed)
-    return Trainer(Replicated(packed_pass, ranks, shared_figures(ranks.size)), residence.dtype, settings, own_loss)
+    return Trainer(spread, loaded.dtype, settings, own_loss)

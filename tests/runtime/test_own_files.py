@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cplcore.runtime.out_folder import EVAL_FILES, REPORT_FILES, TRAINING_OUTPUTS
+from cplcore.runtime.run_record import EVAL_FILES, REPORT_FILES, TRAINING_OUTPUTS
 from tests.commands import read_jsonl, write_jsonl
 from tests.oracle import example_pairs
 from tests.tiny_models import DEMO

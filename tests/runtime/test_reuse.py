@@ -60,8 +60,8 @@ def test_a_changed_model_is_never_mixed_with_the_old_one(cpl, tiny, tmp_path, ch
         assert "holds a run with other contents" in cpl.fails("train", **jobs["train"])
 
 
-@pytest.mark.parametrize("in_format_1", [False, True])
-def test_a_stage_is_redone_when_its_metrics_file_is_edited(cpl, tmp_path, in_format_1):
+@pytest.mark.parametrize("in_release_1", [False, True])
+def test_a_stage_is_redone_when_its_metrics_file_is_edited(cpl, tmp_path, in_release_1):
     (text := tmp_path / "text.txt").write_text("un\ndeux\n")
     recipe, metric, record = tmp_path / "recipe.toml", tmp_path / "mine.py", tmp_path / "out/.stages/score.json"
     recipe.write_text(
@@ -71,7 +71,7 @@ def test_a_stage_is_redone_when_its_metrics_file_is_edited(cpl, tmp_path, in_for
         metric.write_text(f"def score(sources, outputs, references):\n    return [{value}] * len(outputs)\n")
         assert "already finished" not in cpl("run", recipe, out=tmp_path / "out").err
         assert f"{100 * value:.2f}" in (tmp_path / "out/table.md").read_text()
-        if in_format_1:
+        if in_release_1:
             record.write_text(
                 json.dumps({key: json.loads(record.read_text())[key] for key in ("made_from", "outputs")})
             )

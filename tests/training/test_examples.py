@@ -174,9 +174,9 @@ def old_run(folder, name):
 
 
 @pytest.mark.parametrize("name", OLD_RUNS)
-def test_the_groups_of_format_1_can_be_built_again(tmp_path, name):
+def test_the_groups_of_release_1_can_be_built_again(tmp_path, name):
     options, tokenizer = old_run(tmp_path, name)
-    assert fingerprint(groups_of(tokenizer, as_in_format_1=True, **options)) == RECORDED_WITH_0BF7843[name]
+    assert fingerprint(groups_of(tokenizer, as_in_release_1=True, **options)) == RECORDED_WITH_0BF7843[name]
     if name != "misread prompts":  # one of which is now refused
         is_same = fingerprint(groups_of(tokenizer, **options)) == RECORDED_WITH_0BF7843[name]
         assert is_same == (name == "unaffected")

@@ -29,7 +29,7 @@ PLACES = [
 def first_step(folder, adapter, ranks, data, **options):
     verb = TrainOptions.checked({"model": str(folder), "data": data, "out": "unused"} | options)
     model, settings = Model(adapter=adapter, ranks=ranks, **verb.given(ModelSettings)), verb.part(TrainSettings)
-    model.residence.check_kernels(not settings.lora_rank, settings.label_smoothing)
+    model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
     trainer = build_trainer(model, settings)
     return trainer, trainer.prepare(groups_of(model.tokenizer, data, **options))
 

@@ -31,12 +31,12 @@ def test_losses_and_weights_equal_one_ranks(cpl, job, tmp_path, ranks, lora_rank
 def test_a_step_is_one_sum_over_ranks_and_gathers_nothing(job, tmp_path):
     counting = """
 import torch.distributed as dist
-from cplcore.training.metrics_log import MetricsLog
+from cplcore.training.step_log import StepLog
 calls = []
 for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
     setattr(dist, name, lambda *a, _name=name, _real=getattr(dist, name), **k: (calls.append(_name), _real(*a, **k))[1])
-MetricsLog.write = lambda _, step, figures: (print(f"\\nstep {step}: {calls}\\n", end="", flush=True), calls.clear())
-MetricsLog.sync = lambda _: None
+StepLog.write = lambda _, step, figures: (print(f"\\nstep {step}: {calls}\\n", end="", flush=True), calls.clear())
+StepLog.sync = lambda _: None
 """
     printed = finish(start("train", ranks=2, prelude=counting, **job, micro_batch_tokens=1, out=tmp_path))
     assert all(printed.count(f"step {step}: ['all_reduce']") == 2 for step in range(2, 9))

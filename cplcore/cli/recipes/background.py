@@ -15,9 +15,10 @@ from cplcore.corpus.languages import language_code
 from cplcore.evaluation.report.charts import Chart, line_chart
 from cplcore.evaluation.report.formats import Cell, Number, Table
 from cplcore.evaluation.report.tables import Published
-from cplcore.preference.records import KINDS, Pair
+from cplcore.preference.records import KINDS, PAIRS_FILE, Pair
 from cplcore.preference.selection import count_words
 from cplcore.runtime.errors import UserError
+from cplcore.runtime.run_record import RECORD_FILE
 from cplcore.runtime.text import read_json_object, read_lines, read_records
 
 # Each chart's lines, by their keys in metrics.jsonl.
@@ -71,7 +72,7 @@ def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
     lost: list[list[Cell]] = []
     for label, folder in folders.items():
         by_kind = defaultdict(list)
-        for pair in read_records(folder / "pairs.jsonl", Pair):
+        for pair in read_records(folder / PAIRS_FILE, Pair):
             by_kind[pair.kind].append(pair)
         for kind in filter(by_kind.get, KINDS):
             pairs = by_kind[kind]
@@ -80,7 +81,7 @@ def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
             words = [count_words(pair.chosen) for pair in pairs], [count_words(pair.rejected) for pair in pairs]
             means = _mean(chosen, 2), _mean(rejected, 2), _mean(words[0], 1), _mean(words[1], 1)
             kept.append([label, kind, Number(len(pairs), 0), *means])
-        counts = read_json_object(folder / "run.json").get("counts", {})
+        counts = read_json_object(folder / RECORD_FILE).get("counts", {})
         for key, what in {"removed_candidates": "candidates", "dropped_pairs": "pairs"}.items():
             lost += [[label, what, reason, Number(n, 0)] for reason, n in counts.get(key, {}).items() if n]
     header = ["run", "kind", "pairs", "chosen score", "rejected score", "chosen words", "rejected words"]

@@ -15,21 +15,22 @@ from tabulate import tabulate
 from cplcore.cli.download import fetch, is_url
 from cplcore.cli.job import LockedFolder
 from cplcore.cli.lifetime import PARENT_VARIABLE
-from cplcore.cli.logs import StageLog
 from cplcore.cli.options import VERBS, RunOptions
 from cplcore.cli.recipes import launcher
 from cplcore.cli.recipes.background import pair_tables, published_figures, training_charts
 from cplcore.cli.recipes.preflight import check_stages
 from cplcore.cli.recipes.recipe import Stage, read_stages
 from cplcore.cli.recipes.recipe_file import read_recipe_file
+from cplcore.cli.recipes.stage_log import StageLog
 from cplcore.cli.recipes.stage_state import StageState
 from cplcore.evaluation.report.report import Background, Report
 from cplcore.evaluation.report.tables import Published
 from cplcore.evaluation.results import Evaluation
-from cplcore.runtime.errors import Interrupted, UserError, log, refresh_seconds
+from cplcore.runtime.errors import Interrupted, UserError, log
 from cplcore.runtime.files import write_lines
-from cplcore.runtime.out_folder import REPORT_FILES
+from cplcore.runtime.progress import refresh_seconds
 from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.run_record import REPORT_FILES
 from cplcore.runtime.signals import on_signals
 
 _PARALLEL_COMMANDS = ("train", "sample", "eval")

@@ -8,8 +8,9 @@ from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
 from cplcore.evaluation.metrics.loading import metric_version
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import LEDGER_FILE, digest, file_digest, write_json
-from cplcore.runtime.out_folder import RECORD_FILE, our_names
+from cplcore.runtime.files import digest, write_json
+from cplcore.runtime.ledger import LEDGER_FILE, file_digest
+from cplcore.runtime.run_record import RECORD_FILE, our_names
 from cplcore.runtime.settings import EXECUTION_SETTINGS
 from cplcore.runtime.text import read_json_object
 
@@ -56,7 +57,7 @@ class StageState:
         if not self.folder.exists():
             return "new"
         record = read_json_object(self.path) if self.path.is_file() else {}
-        # Format 1 recorded only `made_from`.
+        # Release 1 recorded only `made_from`.
         if "made_from" not in record or any(record.get(key, value) != value for key, value in self.record.items()):
             return "changed"
         is_whole = "outputs" in record and all((self.folder / name).exists() for name in record["outputs"])
@@ -81,7 +82,7 @@ class StageState:
         write_json(self.path, self.record)
 
     def complete_record(self) -> None:
-        """Add what format 1 did not record to a finished stage's, so that later changes of it are seen."""
+        """Add what release 1 did not record to a finished stage's, so that later changes of it are seen."""
         if (record := read_json_object(self.path)).keys() < {*self.record, "outputs"}:
             write_json(self.path, record | self.record)
 

@@ -14,7 +14,8 @@ from typing import Any
 from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest, file_digest
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
 
 
 def _imported(file: Path, root: Path) -> Iterator[Path]:

@@ -10,7 +10,8 @@ from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.custom import FunctionMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest, file_digest
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.ranks import Ranks
 
 MetricChoice = str | Callable[..., Iterable[float]]
@@ -23,6 +24,8 @@ def metric_name(choice: MetricChoice) -> str:
 def load_metric(choice: MetricChoice, settings: MetricSettings, ranks: Ranks, to_rank: bool = False) -> Metric:
     """Fails at once if the metric cannot be had. Its weights are read only when it first scores."""
     if not isinstance(choice, str):
+        if metric_name(choice) in METRICS:  # stored scores go by the name
+            raise UserError(f"{metric_name(choice)} is the name of one of our metrics; give your function another")
         return FunctionMetric(metric_name(choice), choice)
     if ":" in choice:
         return FunctionMetric(choice)

@@ -16,7 +16,8 @@ from cplcore.model.hub import local_folder
 from cplcore.prompts.sentencepiece_model import is_whole_model
 from cplcore.runtime.devices import free_memory
 from cplcore.runtime.errors import UserError, out_of_memory_advice, require_extra
-from cplcore.runtime.files import digest, file_digest
+from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import refuse_lfs_pointers
 

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from cplcore.runtime.errors import progress_bar
 from cplcore.runtime.files import naming_write_errors, sync
+from cplcore.runtime.progress import progress_bar
 
 
 def _keep_first_lines(path: Path, count: int) -> None:
@@ -14,7 +14,7 @@ def _keep_first_lines(path: Path, count: int) -> None:
     os.truncate(path, size)
 
 
-class MetricsLog:
+class StepLog:
     def __init__(self, out: Path | None, done: int, total: int, tensorboard: bool, is_main: bool) -> None:
         """Steps after the first `done` were lost with their weights, and are logged again."""
         self.path = out / "metrics.jsonl" if out and is_main else None

@@ -1,0 +1,52 @@
+"""All that a stage prints goes to its log, and only its progress to the terminal."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+
+from cplcore.cli.logs import ERROR_MARK, WARNING_MARK, log_to_stderr
+from cplcore.runtime.files import naming_write_errors
+
+
+class StageLog(io.TextIOBase):
+    """A line that begins with a carriage return is progress, and is shown too."""
+
+    encoding = "utf-8"
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.terminal = path, sys.stderr
+        self.warnings, self.last_error = 0, ""
+        self._line = ""
+
+    def isatty(self) -> bool:
+        return self.terminal.isatty()
+
+    def write(self, text: str) -> int:
+        for piece in filter(None, re.findall(r"\r?[^\r\n]*\n?", text)):
+            self._line = piece if piece[0] == "\r" else self._line + piece
+            if self._line[0] == "\r":
+                with suppress(OSError):  # a stage whose terminal has closed must still get to save
+                    print(piece, end="", file=self.terminal, flush=True)
+            if piece[-1] == "\n":
+                self._keep(self._line.lstrip("\r"))
+                self._line = ""
+        return len(text)
+
+    def _keep(self, line: str) -> None:
+        self.warnings += WARNING_MARK in line
+        self.last_error = line.removeprefix(ERROR_MARK).strip() if line.startswith(ERROR_MARK) else self.last_error
+        with naming_write_errors(self.path), self.path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(line)
+
+    @contextmanager
+    def taking_all_output(self) -> Iterator[None]:
+        """For a stage in this process."""
+        try:
+            with redirect_stdout(self), redirect_stderr(self):
+                log_to_stderr()
+                yield
+        finally:
+            log_to_stderr()

@@ -1,0 +1,50 @@
+"""Translating single documents, quietly and in one process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cplcore.corpus.corpus import place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.decoding.generator import Generator
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.model.model import Model
+from cplcore.model.settings import ModelSettings
+from cplcore.prompts.settings import CONDITIONS, Condition
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.settings import StrPath
+
+
+class _TranslatorSettings(ModelSettings, DecodeSettings, CorpusFiles):
+    pass
+
+
+class Translator:
+    """Greedy translation with a model and, if given, an adapter.
+
+    `options` are the model, prompt and length options of `cpl translate`, such as `src_lang` and `dtype`. Languages
+    and prompts default to the ones that the adapter was trained with.
+    """
+
+    def __init__(self, model: StrPath, adapter: StrPath | None = None, **options: Any) -> None:
+        settings = _TranslatorSettings.checked(options)
+        own = Model(model, adapter, **settings.given(ModelSettings))
+        self._generator = Generator(own, settings.part(DecodeSettings))
+        own.loaded.check_kernels()
+
+    def translate(self, sentences: Sequence[str], *, condition: Condition = "ctx") -> list[str]:
+        """The translations of one document's sentences."""
+        return self.translate_documents([sentences], condition=condition)[0]
+
+    def translate_documents(
+        self, documents: Sequence[Sequence[str]], *, condition: Condition = "ctx"
+    ) -> list[list[str]]:
+        """As `translate`, for many documents in shared batches."""
+        if any(isinstance(document, str) for document in documents):
+            raise TypeError("a document is a list of sentences, not one string")
+        if condition not in CONDITIONS:
+            raise ValueError(f"condition must be 'sent' or 'ctx', not {condition!r}")
+        segments = (Segment(str(number), src, None) for number, document in enumerate(documents) for src in document)
+        in_memory = Journal(None, self._generator.model.ranks, shown=False)
+        outputs = iter(self._generator.translate(place_in_documents(segments), condition, in_memory))
+        return [[next(outputs).text for _ in document] for document in documents]

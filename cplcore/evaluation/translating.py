@@ -1,0 +1,69 @@
+"""One translation for each sentence of a corpus: under one condition, or the better of both."""
+
+from pathlib import Path
+from typing import Any
+
+from cplcore.corpus.corpus import Corpus, Data, as_corpus
+from cplcore.decoding.generator import Generator
+from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
+from cplcore.evaluation.settings import TranslateSettings
+from cplcore.model.model import Model
+from cplcore.prompts.wording import conditions_for
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.files import write_lines
+from cplcore.runtime.journal import Journal
+from cplcore.runtime.settings import StrPath
+from cplcore.runtime.text import read_lines
+
+
+def journal_folder(out: Path) -> Path:
+    return out.with_name(f".{out.name}.journal")
+
+
+def _require_replaceable(out: Path, corpus: Corpus) -> None:
+    if out.is_dir():
+        raise UserError(f"--out {out} must be a file, but is a folder")
+    inputs = corpus.files.data, corpus.files.ref, corpus.files.docs
+    if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
+        raise UserError(f"this would overwrite {out}, which the corpus was read from")
+
+
+def _in_place(corpus: Corpus, texts: list[str]) -> list[str]:
+    """Each on its source's line, so that the blank lines and marks between a text file's documents stay."""
+    if not (corpus.files.data and corpus.is_whole and corpus[0].line):
+        return texts
+    by_line = {sentence.line: text for sentence, text in zip(corpus, texts, strict=True)}
+    return [by_line.get(line, between.strip()) for line, between in enumerate(read_lines(corpus.files.data), 1)]
+
+
+def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
+    generator, conditions = Generator(model, settings), conditions_for(corpus, settings)
+    if settings.rerank:
+        require_both(conditions, corpus)
+    estimator = quality_estimator(settings, model.ranks) if settings.rerank == "qe" else None
+    model.loaded.check_kernels()
+    texts: dict[str, list[str]] = {}
+    for condition in conditions if settings.rerank else conditions[-1:]:
+        texts[condition] = [output.text for output in generator.translate(corpus, condition, journal)]
+    if estimator:
+        model.loaded.make_room()
+        return chosen(texts, by_quality(estimator, corpus, texts, journal))
+    return chosen(texts, by_probability(model, corpus, texts, journal)) if settings.rerank else texts[conditions[-1]]
+
+
+def translate(model: Model, corpus: Data, *, out: StrPath | None = None, **options: Any) -> list[str]:
+    """A translation of each sentence, in context where there are documents unless `condition` is "sent".
+
+    With `out`, they are also written to that file, and a call that was stopped resumes.
+    """
+    settings = TranslateSettings.checked(options).with_defaults(model.prompting.languages)
+    sentences = as_corpus(corpus, settings.languages)
+    if out is None:
+        return _translations(model, sentences, settings, Journal(None, model.ranks))
+    model.ranks.require_joined()
+    _require_replaceable(path := Path(out), sentences)
+    journal = Journal(journal_folder(path), model.ranks)
+    texts = _translations(model, sentences, settings, journal)
+    model.ranks.on_main(lambda: write_lines(path, _in_place(sentences, texts), guarded=False))
+    journal.discard()
+    return texts

@@ -1,0 +1,70 @@
+"""Selecting the pairs of many sentences, with a record of what was left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.evaluation.settings import MetricModels
+from cplcore.preference.candidate_scores import with_scores_of
+from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Pair, Records, keep_records
+from cplcore.preference.selection import SelectionCounts, select_pairs
+from cplcore.preference.settings import SelectSettings
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.settings import StrPath
+
+
+def listed_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common() if count) or "none"
+
+
+def _no_pairs(counts: SelectionCounts, path: Path | None) -> UserError:
+    advice = f"select again with --candidates {path} and looser filters" if path else "select again with looser filters"
+    if "cut off" in counts.dropped_pairs:
+        advice += ", or sample with a higher --length-ratio or --max-new-tokens"
+    return UserError(
+        f"no pair survives from {counts.sentences} sentences (removed candidates: "
+        f"{listed_counts(counts.removed_candidates)}; dropped pairs: {listed_counts(counts.dropped_pairs)}); {advice}"
+    )
+
+
+def _record_origin(folder: OutFolder, metric: MetricChoice | None) -> None:
+    """Selecting again in the same folder replaces run.json, which must still say how the candidates were sampled."""
+    folder.recorded["settings"]["metric"] = "score" if metric is None else metric_name(metric)
+    sampled_with = folder.earlier.get("sampled_with", folder.earlier.get("settings", {}))
+    if sampled_with.get("model") and folder.on_main(lambda path: (path / CANDIDATES_FILE).is_file()):
+        folder.recorded["sampled_with"] = sampled_with
+
+
+def select(
+    candidates: StrPath | Iterable[Any],
+    *,
+    metric: MetricChoice | None = None,
+    ranks: Ranks | None = None,
+    out: Out = None,
+    **options: Any,
+) -> list[Pair] | Records[Pair]:
+    """The pairs of what `sample` gave, or of a candidates file: by their own scores, unless `metric` is given."""
+    settings = SelectSettings.checked(options)
+    records, counts = Records(CandidateSet, candidates), SelectionCounts()
+    with OutFolder.of(out, "sample", ranks or Ranks()) as folder:
+        sentences = records if metric is None else with_scores_of(metric, records, settings, folder)
+        at_limits = Counter(folder.recorded.get("counts", {}).get("candidates"))  # what the metric has counted
+
+        def all_pairs() -> Iterator[Pair]:
+            for sentence in sentences:
+                at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
+                yield from select_pairs(sentence, settings, counts)
+            if not counts.pairs:
+                raise _no_pairs(counts, records.path)
+
+        folder.claim([PAIRS_FILE])
+        pairs = keep_records(Pair, all_pairs(), folder, PAIRS_FILE)
+        if not folder.has_recorded:  # as it has where the command line has just sampled into it
+            _record_origin(folder, metric)
+        filters = {name: value for name, value in settings if name not in MetricModels.model_fields}
+        folder.record(filters, counts=vars(counts) | {"candidates": at_limits})
+        return pairs

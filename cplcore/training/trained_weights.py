@@ -1,0 +1,65 @@
+"""What a run has trained: saved to a folder, and given to its model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cplcore.model.adapter import Adapter, copy_adapter
+from cplcore.model.model import Model
+from cplcore.model.saving import write_model
+from cplcore.model.source import ModelSource, Notes
+from cplcore.prompts.conversations import holds_conversations
+from cplcore.prompts.settings import RECORDED_PROMPTING
+from cplcore.training.examples import TrainingData, rows_of
+from cplcore.training.plan import lora_spec
+from cplcore.training.trainer import Trainer
+
+
+def _prompting_to_record(model: Model, wrote_prompts: bool) -> dict[str, Any]:
+    if wrote_prompts:
+        return model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
+    # The run only framed its prompts, so the earlier record stands, and the user's settings fill its gaps.
+    given = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING, exclude_unset=True)
+    return given | {name: value for name, value in model.recorded_prompting.items() if name != "chat_template"}
+
+
+class TrainedWeights:
+    def __init__(self, model: Model, trainer: Trainer, sources: Sequence[TrainingData]) -> None:
+        self.model, self.decoder, self.settings = model, trainer.packed_pass.model, trainer.settings
+        from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
+        base = model.source.weights.fingerprint if self.settings.lora_rank else None
+        self.notes = Notes(_prompting_to_record(model, from_corpus), base)
+
+    def _adapter(self) -> Adapter:
+        source, spec = self.model.source, lora_spec(self.model, self.settings)
+        return copy_adapter(self.decoder, spec, source.name, source.revision, self.notes)
+
+    def save(self, path: Path) -> None:
+        ranks = self.model.ranks
+        with ranks.atomic_folder(path, keep_others=True) as folder:
+            if self.settings.lora_rank:
+                ranks.on_main(lambda: self._adapter().write(folder))
+            else:
+                write_model(folder, self.decoder, self.model.tokenizer, torch.float32, ranks)
+                ranks.on_main(lambda: self.notes.write(folder))
+
+    def hand_over(self, out: Path | None) -> None:
+        """At the end of the run."""
+        if not out:
+            self.model.use_adapter(self._adapter())
+        elif self.settings.lora_rank:
+            self.save(out / "adapter")
+            self.model.use_adapter(replace(self._adapter(), name=str(out / "adapter")))
+        else:
+            self.save(out / "model")
+            adopt_result(self.model, out / "model")
+
+
+def adopt_result(model: Model, folder: Path) -> None:
+    """A full fine-tune's shards meet only on disk, so its model goes on from there."""
+    if folder.name == "model":
+        model.loaded.change_source(ModelSource(str(folder)))
+    model.use_adapter(folder if folder.name == "adapter" else None)
