@@ -122,6 +122,8 @@ def compare(
 
     runs = {system: partial(run, system) for system in models}
     seconds = harness.time_side_by_side(runs, device, repeats)
+    if not all(masks.values()):
+        raise RuntimeError("a model was loaded anew after the warm-up, so its times would include the loading")
     return {
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,

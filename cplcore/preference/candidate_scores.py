@@ -52,9 +52,7 @@ def score_sentences(
                 tallies = {name: round(sum(own.pop(name))) for name in metric.tallies if name in own}
                 yield number, {"scores": own, "tallies": tallies}
 
-    results = journal_for(metric, journal).map(keys, work, f"score ({metric.name})", "sentence")
-    metric.release()
-    return results
+    return journal_for(metric, journal).map(keys, work, f"score ({metric.name})", "sentence")
 
 
 def store_with_scores(
@@ -123,6 +121,7 @@ def _score_again(
     folder.recorded["settings"] |= settings.languages
     try_metric(metric, sentences[0])
     results = score_sentences(metric, sentences, texts, folder.journal)
+    metric.release()
     return store_with_scores(records, results, metric.name, settings, folder)
 
 

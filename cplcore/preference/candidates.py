@@ -85,6 +85,7 @@ def sample(
         texts, records = _draw(generator, sentences, conditions, settings, folder.journal)
         model.loaded.make_room()
         results = score_sentences(ranking, sentences, texts, folder.journal)
+        ranking.release()
         candidates = store_with_scores(records, results, ranking.name, settings, folder)
         folder.record(settings.model_dump(mode="json") | model.described | {"metric": ranking.name}, **choice.record())
         return candidates
