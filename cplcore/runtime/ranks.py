@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import begin_folder, commit_folder, naming_write_errors, partial_name
@@ -15,7 +15,7 @@ from cplcore.runtime.files import begin_folder, commit_folder, naming_write_erro
 if TYPE_CHECKING:
     import torch
 
-_T = TypeVar("_T")
+_T, _Item = TypeVar("_T"), TypeVar("_Item")
 
 
 @dataclass
@@ -47,18 +47,27 @@ class Ranks:
         all_gather_object(values, value, group=self.meetings)
         return values
 
+    def _from_each(self, work: Callable[[], _T]) -> list[_T]:
+        """All ranks get every result, or the first error, so that none is left waiting."""
+        outcome: Any
+        try:
+            outcome = work()
+        except (UserError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
     def on_main(self, work: Callable[[], _T]) -> _T:
-        """Do `work` on rank 0 alone. All ranks get its result, or its error, so that none is left waiting."""
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = work()
-            except (UserError, OSError) as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        """Do `work` on rank 0 alone. All ranks get its result."""
+        return cast(_T, self._from_each(work if self.is_main else lambda: None)[0])
+
+    def share_out(self, items: Sequence[_Item], work: Callable[[Sequence[_Item]], list[_T]]) -> list[_T]:
+        """`work(items)` on every rank, of which each does just one stretch. All must bring the same items."""
+        own = items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        return [result for results in self._from_each(lambda: work(own)) for result in results]
 
     @contextmanager
     def each_on_its_own(self) -> Iterator[None]:
