@@ -5,6 +5,8 @@ INSTALL := -m pip install --quiet --constraint requirements/constraints.txt
 LOCK := uv pip compile pyproject.toml --constraint requirements/constraints.txt --python-version 3.11 --quiet \
 	--no-annotate --custom-compile-command 'make lock'
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Containers often set this, and then each of the tests' many processes would compile PyTorch's sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install dev peers demo test test-all lint lock
 
