@@ -1,11 +1,10 @@
-"""Count a training step's launches, bytes and attention scores, and a decode step's launches. Needs no GPU."""
+"""Count a training step's launches, bytes and attention scores. Needs no GPU."""
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tabulate import tabulate
 
@@ -13,13 +12,10 @@ from benchmarks import harness, models
 from benchmarks.counting import BASE_PRODUCTS, READ_BACK, Count, counting
 from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer
-from cpl_kernels import pack_sequences
 from cpl_kernels.layers import Tree
-from cplcore.decoding.cache import KeyValueCache
-from cplcore.decoding.sampler import Sampler, Sampling
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder, Kernels
-from cplcore.model.lora import adapter_cast_once, inject_lora
+from cplcore.model.lora import inject_lora
 from cplcore.model.packing import pack
 from cplcore.model.weights import checkpoint_layout, empty_decoder
 from cplcore.runtime.ranks import Ranks
@@ -47,22 +43,6 @@ def count_step(model: Decoder, groups: list[Group]) -> Count:
         with counting(_base_weights(model)) as count:
             trainer.launch(trainer.prepare(groups))
             trainer.optimizer.step()
-    return count
-
-
-@torch.no_grad()
-def count_decode_step(model: Decoder, prompts: int = 32, samples: int = 2) -> Count:
-    """After a prefill, one token for each sample, up to where the host reads them."""
-    cache = KeyValueCache(model.config, prompts, 512, samples, model.head)
-    sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(0.7))
-    tree = pack_sequences([[number] * 200 for number in range(prompts)], META)
-    slots, lanes = np.indices((prompts, samples)).reshape(2, -1).tolist()
-    tokens = torch.zeros(len(slots), dtype=torch.int64, device=META)
-    with adapter_cast_once(model):
-        with counting(_base_weights(model)):
-            model(tree.tokens, tree.positions, cache.add_prompts(tree, model.kernels.attention))
-        with counting(_base_weights(model)) as count:
-            sampler.on_device(model(tokens, tokens, cache.add_tokens(slots, lanes)), [np.zeros(2)] * len(slots))
     return count
 
 
@@ -94,7 +74,6 @@ def score_ratios(tree: Tree, config: ModelConfig) -> dict[str, list[float]]:
 def measure(config: ModelConfig, groups: list[Group]) -> dict[str, Any]:
     longer = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
     step, longer_step = (count_step(meta_model(own), groups) for own in (config, longer))
-    decode, longer_decode = (count_decode_step(meta_model(own)) for own in (config, longer))
     tree = pack(completion for group in groups for completion in group.completions)
     ratios = score_ratios(tree, config)
     return {
@@ -105,8 +84,6 @@ def measure(config: ModelConfig, groups: list[Group]) -> dict[str, Any]:
         "gb_kept_for_backward": sum(step.kept.values()) / 1e9,
         "gb_allocated_at_peak": step.peak / 1e9,
         "most_scores_over_visible": max(map(max, ratios.values())),
-        "decode_launches": decode.launches.total(),
-        "decode_launches_a_layer": longer_decode.launches.total() - decode.launches.total(),
         "scores_over_visible": ratios,
         "by_cause": {cause: {"launches": step.launches[cause], "gb": n / 1e9} for cause, n in step.moved.most_common()},
     }

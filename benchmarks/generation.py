@@ -19,10 +19,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import harness, models
 from benchmarks.training.workload import built_in
-from cplcore.decoding.engine import Engine, Request
-from cplcore.decoding.generator import LENGTH_ALLOWANCE, default_cache_bytes
+from cplcore.decoding.engine import Engine
+from cplcore.decoding.generator import default_cache_bytes
+from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampler, Sampling
+from cplcore.decoding.tasks import LENGTH_ALLOWANCE
 from cplcore.model.backends import planned_kernels
+from cplcore.model.decoder import Decoder
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import Completion
 from cplcore.preference.records import CandidateSet
@@ -31,7 +34,8 @@ from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.text import read_records
 
 TEMPERATURE = 0.7
-Run = Callable[[], int]  # returns the number of tokens written
+Outputs = list[list[list[int]]]  # each prompt's, as tokens
+Run = Callable[[], Outputs]
 
 
 def workload(arguments: argparse.Namespace, vocabulary: int) -> list[Completion]:
@@ -47,22 +51,29 @@ def workload(arguments: argparse.Namespace, vocabulary: int) -> list[Completion]
     return list(map(Completion, tokenizer.encode_prompts(prompts), tokenizer.encode_answers(references)))
 
 
-class _ForcedRequest(Request):
-    @property
-    def positions(self) -> int:
-        """The room of a real request, whose length is not known ahead. A source is about 0.6 of its reference."""
-        return len(self.prompt) + len(self.seeds) * round(3 * 0.6 * self.limit + LENGTH_ALLOWANCE)
+def _refuse(_: str, message: str) -> None:
+    raise SystemExit(message)
 
 
-def ours(engine: Engine, work: list[Completion], samples: int) -> int:
+def engine_for(model: Decoder, cache_bytes: int) -> Engine:
+    """One that knows no stop token, and never falls back."""
+    sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(TEMPERATURE))
+    return Engine(model, sampler, (), cache_bytes, _refuse)
+
+
+def ours(model: Decoder, work: list[Completion], samples: int) -> Outputs:
     seeds: list[int | None] = [*range(samples)] or [None]
-    requests = [_ForcedRequest(prompt, len(reference), seeds) for prompt, reference in work]
-    return sum(len(output.tokens) for _, outputs in engine.generate(requests) for output in outputs)
+    requests = [Request(prompt, len(reference), seeds) for prompt, reference in work]
+    # A real request holds rows up to its cap, so our cache shrinks to match. A source is about 0.6 of its reference.
+    real = [request._replace(limit=round(3 * 0.6 * request.limit + LENGTH_ALLOWANCE)) for request in requests]
+    share = sum(request.rows(1) for request in requests) / sum(request.rows(1) for request in real)
+    outputs = dict(engine_for(model, int(share * default_cache_bytes(model.head.device))).generate(requests))
+    return [[output.tokens for output in outputs[number]] for number in range(len(work))]
 
 
-def with_transformers(model: Any, work: list[Completion], samples: int, batch_size: int) -> int:
-    """Prompts are sorted by length, to spare it padding. A batch lasts as long as its longest output."""
-    work, written = sorted(work, key=lambda completion: len(completion.prompt)), 0
+def with_transformers(model: Any, work: list[Completion], samples: int, batch_size: int) -> Outputs:
+    """The prompts come sorted by length, to spare it padding. A batch lasts as long as its longest output."""
+    outputs: Outputs = []
     how = (
         {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "num_return_sequences": samples} if samples else {}
     )
@@ -72,19 +83,19 @@ def with_transformers(model: Any, work: list[Completion], samples: int, batch_si
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         longest = max(map(len, references))
         output = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=longest, **how)
-        assert output.shape[1] == ids.shape[1] + longest
-        written += sum(map(len, references)) * max(1, samples)
-    return written
+        by_prompt = output[:, ids.shape[1] :].unflatten(0, (len(rows), -1))
+        outputs += [own[:, : len(reference)].tolist() for own, reference in zip(by_prompt, references, strict=True)]
+    return outputs
 
 
-def with_vllm(server: Any, work: list[Completion], samples: int) -> int:
+def with_vllm(server: Any, work: list[Completion], samples: int) -> Outputs:
     from vllm import SamplingParams
 
     server.reset_prefix_cache()  # or a repeat would find its prompts already read
     how = {"n": max(1, samples), "temperature": TEMPERATURE if samples else 0, "ignore_eos": True, "detokenize": False}
     settings = [SamplingParams(max_tokens=len(reference), **how) for _, reference in work]
     results = server.generate([{"prompt_token_ids": prompt.tolist()} for prompt, _ in work], settings, use_tqdm=False)
-    return sum(len(output.token_ids) for result in results for output in result.outputs)
+    return [[list(output.token_ids) for output in result.outputs] for result in results]
 
 
 def start_vllm(raw_config: dict[str, Any], dtype: torch.dtype) -> Any:
@@ -97,11 +108,22 @@ def start_vllm(raw_config: dict[str, Any], dtype: torch.dtype) -> Any:
     config.architectures = [f"{family}ForCausalLM"]
     config.save_pretrained(folder)
     # Half the card, and our cache then fits itself into what is left.
-    return LLM(folder, load_format="dummy", skip_tokenizer_init=True, dtype=dtype, gpu_memory_utilization=0.45)
+    how = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": True}
+    return LLM(folder, dtype=dtype, gpu_memory_utilization=0.45, **how)
 
 
-def _timed(device: torch.device, run: Callable[[int], int], size: int) -> float:
-    return harness.seconds(partial(run, size), device)
+class _Timer:
+    """Checks every run's lengths, and keeps each system's latest outputs."""
+
+    def __init__(self, work: list[Completion], samples: int, device: torch.device) -> None:
+        self.lengths, self.device = [[len(reference)] * max(1, samples) for _, reference in work], device
+        self.outputs: dict[str, Outputs] = {}
+
+    def __call__(self, system: str, run: Callable[..., Outputs], *arguments: int) -> float:
+        seconds = harness.seconds(lambda: self.outputs.update({system: run(*arguments)}), self.device)
+        if [list(map(len, own)) for own in self.outputs[system]] != self.lengths:
+            raise SystemExit(f"{system} did not write its references' lengths")
+        return seconds
 
 
 def main() -> None:
@@ -120,10 +142,8 @@ def main() -> None:
 
     model, raw_config = models.build_model(arguments.model, device, pick_dtype("auto", device))
     model.kernels = planned_kernels("auto", device, compiled=False)
-    work = workload(arguments, model.config.vocab_size)
+    work = sorted(workload(arguments, model.config.vocab_size), key=lambda completion: len(completion.prompt))
     server = start_vllm(raw_config, model.head.dtype) if find_spec("vllm") else None
-    sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(TEMPERATURE))
-    engine = Engine(model, sampler, (), default_cache_bytes(device))
     warm_up = [
         Completion(prompt[:size], reference[: size // 4])
         for size, (prompt, reference) in zip((9, 17), work, strict=False)
@@ -135,8 +155,9 @@ def main() -> None:
     results, table = {}, []
     for samples in arguments.samples:
         name, outputs = f"{samples} samples" if samples else "greedy", len(work) * max(1, samples)
-        ours(engine, warm_up, samples)
-        runs: dict[str, Run] = {"ours": partial(ours, engine, work, samples)}
+        timed = _Timer(work, samples, device)
+        ours(model, warm_up, samples)
+        runs: dict[str, Run] = {"ours": partial(ours, model, work, samples)}
         rows: dict[str, dict[str, Any]] = {"ours": {"seconds": []}}
         if server:
             with_vllm(server, warm_up, samples)
@@ -144,20 +165,23 @@ def main() -> None:
         if twin:
             twin.generation_config.update(eos_token_id=None, pad_token_id=0)
             with_transformers(twin, warm_up, samples, 2)
-            seconds_at = partial(_timed, device, partial(with_transformers, twin, work, samples))
+            seconds_at = partial(timed, "transformers", partial(with_transformers, twin, work, samples))
             tried = harness.seconds_by_batch_size(seconds_at, arguments.peer_batch_sizes)
             best = min(tried, key=tried.__getitem__)
             runs["transformers"] = partial(with_transformers, twin, work, samples, best)
             rows["transformers"] = {"batch_size": best, "seconds_by_batch_size": tried, "seconds": [tried[best]]}
-        expected = sum(len(reference) for _, reference in work) * max(1, samples)
         for _ in range(arguments.repeats + 1):
             for system, run in runs.items():
                 if len(rows[system]["seconds"]) <= arguments.repeats:
-                    rows[system]["seconds"].append(harness.seconds(partial(_checked, run, expected), device))
+                    rows[system]["seconds"].append(timed(system, run))
         for system, row in rows.items():
             row["candidates_per_second"] = outputs / statistics.median(row["seconds"])
             row["ours_is_faster_by"] = rows["ours"]["candidates_per_second"] / row["candidates_per_second"]
             table.append([name, system, row.get("batch_size"), row["candidates_per_second"], row["ours_is_faster_by"]])
+        if twin and not samples:  # in 16 bits, rounding parts some. vLLM has other random weights
+            equal = sum(a == b for a, b in zip(timed.outputs["ours"], timed.outputs["transformers"], strict=True))
+            rows["transformers"]["outputs_equal_to_ours"] = equal
+            print(f"{equal} of {len(work)} greedy outputs equal those of transformers")
         results[name] = rows
 
     lengths = np.mean([(len(prompt), len(reference)) for prompt, reference in work], 0).tolist()
@@ -168,11 +192,6 @@ def main() -> None:
         tabulate(table, ["", "system", "batch size", "candidates/s", "ours is faster by"], floatfmt=".3g"),
         sep="\n",
     )
-
-
-def _checked(run: Run, expected: int) -> None:
-    if (written := run()) != expected:
-        raise SystemExit(f"a system wrote {written} tokens in place of {expected}")
 
 
 if __name__ == "__main__":

@@ -1,63 +1,35 @@
 """Continuous batching: each prompt is read once for all its samples, and finished ones make room for waiting ones."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cplcore.decoding.cache import KeyValueCache, bytes_per_position
-from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampler
+from cplcore.decoding.batch import Batch
+from cplcore.decoding.cache import KeyValueCache, bytes_per_row
+from cplcore.decoding.graphs import Graphs, cuda_capture
+from cplcore.decoding.outputs import Decoded, Lanes, Request
+from cplcore.decoding.sampler import Sampler
+from cplcore.decoding.sharing import in_trie_order
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import adapter_cast_once
-from cplcore.prompts.chat import Tokens
-from cplcore.runtime.devices import to_device
-
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
-# More rows than this make the products no more efficient.
-_MOST_ROWS = {"cpu": 256, "cuda": 2048}
+from cplcore.runtime.errors import UserError
 
 
-class Request(NamedTuple):
-    prompt: Tokens
-    limit: int  # on each output's tokens, its stop token included
-    seeds: Sequence[int | None]  # one for each output; None decodes greedily
-
-    @property
-    def positions(self) -> int:
-        return len(self.prompt) + len(self.seeds) * self.limit
+class Pace(NamedTuple):
+    prefill_rows: int  # in one pass
+    sizes: Sequence[int]  # that a batch may have. More lanes than the last make the products no more efficient
+    burst: int  # steps from one look of the host at the tokens to the next. A lane that ends idles until then
 
 
-class Decoded(NamedTuple):
-    tokens: list[int]  # without the stop token
-    cut_off: bool
-
-
-class _Lane:
-    """One output while it grows."""
-
-    def __init__(self, seed: int | None, limit: int) -> None:
-        self.tokens: list[int] = []
-        self.limit, self.stopped = limit, False
-        self._uniforms = None if seed is None else np.random.default_rng(seed).random((limit, UNIFORMS_PER_TOKEN))
-
-    @property
-    def is_running(self) -> bool:
-        return not self.stopped and len(self.tokens) < self.limit
-
-    def uniforms(self) -> NDArray[np.float64] | None:
-        return None if self._uniforms is None else self._uniforms[len(self.tokens)]
-
-
-class _Slot(NamedTuple):
-    number: int  # of the request
-    prompt_length: int
-    lanes: list[_Lane]
+CPU_PACE = Pace(1024, range(1, 257), 1)
+GPU_PACE = Pace(8192, (16, 32, *range(64, 512, 64), *range(512, 1025, 128)), 4)
+_LEAST_ROOM = 1 / 16  # of the batch and the cache, before prompts enter: so that a pass is worth reading the weights
 
 
 @dataclass
@@ -66,71 +38,84 @@ class Engine:
     sampler: Sampler
     stop_ids: Collection[int]
     cache_bytes: int
+    on_fallback: Callable[[str, str], None]  # gets "cache" or "graphs", and what went wrong with it
+
+    def __post_init__(self) -> None:
+        head = self.model.head
+        self.pace = CPU_PACE if head.is_cpu else GPU_PACE
+        # PyTorch's form of the attention asks the device for its shapes, which no graph can hold.
+        self.capture = cuda_capture if head.is_cuda and self.model.kernels.decode == "triton" else None
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Decoded]]]:
         """Each request's number and outputs, as it finishes."""
-        waiting = deque(sorted(enumerate(requests), key=lambda item: -item[1].positions))
-        while waiting:
-            # A cache is sized for its largest request. Much smaller ones get a new one, if it would hold more.
-            largest, lanes = waiting[0][1].positions, max(len(request.seeds) for _, request in waiting)
-            fitting = self.cache_bytes // (largest * bytes_per_position(self.model.config, self.model.head.dtype))
-            wanted = min(len(waiting), max(1, _MOST_ROWS[self.model.head.device.type] // lanes))
-            slots = max(1, min(fitting, wanted))
-            batch = deque[tuple[int, Request]]()
-            while waiting and (slots == wanted or len(batch) < slots or 2 * waiting[0][1].positions > largest):
-                batch.append(waiting.popleft())
-            with adapter_cast_once(self.model):
-                yield from self._run(batch, slots, largest, lanes)
+        row_bytes = bytes_per_row(self.model.config, self.model.head.dtype)
+        rows, needs = self.cache_bytes // row_bytes, [request.rows(self.pace.burst) for request in requests]
+        if fitting := {number: request for number, request in enumerate(requests) if needs[number] <= rows}:
+            most = sum(sorted(needs[number] for number in fitting)[-self.pace.sizes[-1] :])
+            yield from self._run(fitting, min(rows, most))
+        # Last, so that all else is done should the memory not suffice.
+        if too_long := {number: request for number, request in enumerate(requests) if needs[number] > rows}:
+            problem = f"a prompt is too long for the cache, and gets one of {max(needs) * row_bytes / 2**30:.3g} GB"
+            self.on_fallback("cache", f"{problem}; raise --cache-gb, or lower --context-tokens or --max-new-tokens")
+            yield from self._run(too_long, max(needs))
 
     @torch.inference_mode()
-    def _run(
-        self, waiting: deque[tuple[int, Request]], size: int, positions: int, lanes: int
-    ) -> Iterator[tuple[int, list[Decoded]]]:
-        cache = KeyValueCache(self.model.config, size, positions, lanes, self.model.head)
-        slots: list[_Slot] = []
-        while waiting or slots:
-            if waiting and size - len(slots) > size // 8:  # several at a time, so that a pass is worth its weights
-                while waiting and len(slots) < size:
-                    slots += self._prefill(waiting, size - len(slots), cache)
-            else:
-                self._step(slots, cache)
-            for place in reversed(range(len(slots))):
-                if not any(lane.is_running for lane in slots[place].lanes):
-                    finished, slots[place] = slots[place], slots[-1]
-                    slots.pop()
-                    cache.release(place)
-                    yield finished.number, [Decoded(lane.tokens, not lane.stopped) for lane in finished.lanes]
+    def _run(self, requests: dict[int, Request], rows: int) -> Iterator[tuple[int, list[Decoded]]]:
+        most_lanes = max(len(request.seeds) for request in requests.values())
+        sizes = sorted({*self.pace.sizes, max(most_lanes, self.pace.sizes[-1])})
+        cache = KeyValueCache(self.model.config, rows, self.model.head)
+        batch = Batch(self.model, self.sampler, cache, sizes[-1], most_lanes, self.pace.burst)
+        graphs = Graphs(batch.step, batch.chosen, self.capture, partial(self.on_fallback, "graphs"))
+        waiting = deque(in_trie_order({number: request.prompt for number, request in requests.items()}))
+        running: list[Lanes] = []
+        with adapter_cast_once(self.model):
+            while waiting or running:
+                room = sizes[-1] - sum(len(lanes.running) for lanes in running)
+                if room >= _LEAST_ROOM * sizes[-1] and cache.free >= _LEAST_ROOM * cache.size:
+                    running += self._admit(waiting, requests, room, cache)
+                self._burst(running, sizes, batch, graphs)
+                yield from ((lanes.number, lanes.outputs) for lanes in running if not lanes.running)
+                running = [lanes for lanes in running if lanes.running]
 
-    def _prefill(self, waiting: deque[tuple[int, Request]], room: int, cache: KeyValueCache) -> list[_Slot]:
-        slots: list[_Slot] = []
-        prompts, tokens = [], 0
-        while waiting and len(slots) < room and tokens < _PREFILL_TOKENS[cache.device.type]:
-            number, (prompt, limit, seeds) = waiting.popleft()
-            slots.append(_Slot(number, len(prompt), [_Lane(seed, limit) for seed in seeds]))
-            prompts.append(prompt)
-            tokens += len(prompt)
-        tree = pack_sequences(prompts, cache.device)
-        last_rows = tree.path_rows[to_device(np.cumsum(tree.lengths) - 1, cache.device)]
-        hidden = self.model(
-            tree.tokens, tree.positions, cache.add_prompts(tree, self.model.kernels.attention), last_rows
-        )
-        prompt_of_lane = to_device([place for place, slot in enumerate(slots) for _ in slot.lanes], cache.device)
-        self._extend([lane for slot in slots for lane in slot.lanes], hidden[prompt_of_lane])
-        return slots
+    def _admit(
+        self, waiting: deque[tuple[int, int]], requests: dict[int, Request], room: int, cache: KeyValueCache
+    ) -> list[Lanes]:
+        """Start as many of the waiting requests as there are lanes and rows for."""
+        passes: list[list[Lanes]] = []
+        packed = 0
+        while waiting:
+            number, unshared = waiting[0]
+            request = requests[number]
+            if len(request.seeds) > room or request.rows(self.pace.burst) > cache.free:
+                break
+            if not passes or packed >= self.pace.prefill_rows:
+                passes.append([])
+                packed, unshared = 0, len(request.prompt)
+            passes[-1].append(Lanes(number, request, cache, self.pace.burst))
+            room, packed = room - len(request.seeds), packed + unshared
+            waiting.popleft()
+        for together in passes:
+            self._prefill(together, cache)
+        return [lanes for together in passes for lanes in together]
 
-    def _step(self, slots: list[_Slot], cache: KeyValueCache) -> None:
-        running = [
-            (lane, place, number, lane.tokens[-1], slot.prompt_length + len(lane.tokens) - 1)
-            for place, slot in enumerate(slots)
-            for number, lane in enumerate(slot.lanes)
-            if lane.is_running
-        ]
-        lanes, places, numbers, tokens, positions = map(list, zip(*running, strict=True))
-        attend = cache.add_tokens(places, numbers)
-        self._extend(lanes, self.model(*to_device([tokens, positions], cache.device), attend))
+    def _prefill(self, together: list[Lanes], cache: KeyValueCache) -> None:
+        tree = pack_sequences([lanes.request.prompt[:-1] for lanes in together], self.model.head.device)
+        if len(tree.tokens):
+            attend = cache.filling(tree, [lanes.shared_rows for lanes in together], self.model.kernels.attention)
+            self.model(tree.tokens, tree.positions, attend, tree.path_rows[:2])  # no hidden state is wanted
 
-    def _extend(self, lanes: list[_Lane], hidden: Tensor) -> None:
-        for lane, token in zip(lanes, self.sampler(hidden, [lane.uniforms() for lane in lanes]), strict=True):
-            lane.stopped = token in self.stop_ids
-            if not lane.stopped:
-                lane.tokens.append(token)
+    def _burst(self, running: list[Lanes], sizes: list[int], batch: Batch, graphs: Graphs) -> None:
+        used, steps = sum(len(lanes.running) for lanes in running), []
+        size = next(size for size in sizes if size >= used)
+        for uniforms in batch.load(running, size):
+            batch.uniforms[:used] = uniforms
+            graphs.run(size, used)
+            steps.append(batch.chosen[:used].clone())
+            batch.advance()
+        tokens = iter(torch.stack(steps, 1).tolist())  # the host's one wait
+        try:
+            for lanes in running:
+                lanes.extend(list(islice(tokens, len(lanes.running))), self.stop_ids)
+        except FloatingPointError:
+            dtype = self.model.head.dtype
+            raise UserError(f"the model's logits are not finite in {dtype}; check the weights and --dtype") from None

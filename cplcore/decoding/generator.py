@@ -1,17 +1,17 @@
 """From sentences to translated text, over all ranks."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from cplcore.corpus.corpus import Sentence, with_references
-from cplcore.decoding.engine import Engine, Request
+from cplcore.decoding.engine import Engine
 from cplcore.decoding.sampler import Sampler, Sampling
 from cplcore.decoding.settings import DecodeSettings
+from cplcore.decoding.tasks import Task, Wanted, expected_rows, make_tasks
 from cplcore.model.model import Model
 from cplcore.prompts.settings import Condition
 from cplcore.runtime.devices import usable_gpu_bytes
@@ -20,25 +20,13 @@ from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.text import one_line
 
-LENGTH_ALLOWANCE = 32  # tokens on top of --length-ratio, for short sources
 CPU_CACHE_BYTES = 2 * 2**30
 _GPU_CACHE_SHARE = 0.7  # of the memory that the weights leave; activations and logits need the rest
-_WINDOW = 4096  # prompts that are tokenised and sorted together
-
-
-class Task(NamedTuple):
-    prompt: str
-    limit: int
-    seeds: tuple[int | None, ...]
 
 
 class Translation(NamedTuple):
     text: str
     cut_off: bool
-
-
-def sample_seed(seed: int, sentence: Sentence, condition: Condition, number: int) -> int:
-    return int(digest([seed, sentence.doc, sentence.index, condition, number]), 16)
 
 
 def default_cache_bytes(device: torch.device) -> int:
@@ -57,39 +45,48 @@ class Generator:
         self.model, self.settings, self.sampling = model, settings, sampling or Sampling()
         self.tokenizer, self.prompter = model.tokenizer, model.prompter
         _ = self.prompter.languages  # so that a missing one is named before any work
+        self._fallbacks: dict[str, str] = {}
 
     def engine(self) -> Engine:
         """Asked for only where there is work: a resumed run may have nothing left to load the model for."""
         decoder, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
         sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling)
-        return Engine(decoder, sampler, self.tokenizer.stop_ids, cache_bytes)
+        engine = Engine(decoder, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
+        if "graphs" in self._fallbacks:
+            engine.capture = None
+        return engine
 
-    def task(self, sentence: Sentence, condition: Condition, seeds: Sequence[int | None] = (None,)) -> Task:
-        """The tokens are counted here, so that a prompt too long fails early, but only its text is kept."""
-        name, prompt = sentence.name, self.prompter.prompt(sentence, condition)
-        (source_tokens,) = self.tokenizer.encode_texts([sentence.src])
-        (prompt_tokens,) = self.tokenizer.encode_prompts([prompt])
-        by_source = math.ceil(self.settings.length_ratio * len(source_tokens)) + LENGTH_ALLOWANCE
-        positions = self.model.source.config.max_positions
-        if len(prompt_tokens) >= positions:
-            raise UserError(f"the prompt of sentence {name} has {len(prompt_tokens)} tokens; the model has {positions}")
-        limit = min(self.settings.max_new_tokens or by_source, positions - len(prompt_tokens))
-        return Task(prompt, limit, tuple(seeds))
+    def _note_fallback(self, name: str, message: str) -> None:
+        if name == "graphs" and self.model.settings.backend == "triton":
+            raise UserError(f"pass --backend auto, not triton, to go on: {message}")
+        self._fallbacks[name] = message
+
+    def record(self) -> dict[str, Any]:
+        """For run.json: the kernels, and what could not be used so far."""
+        return self.model.loaded.check_kernels().record({"fallbacks": self._fallbacks})
+
+    def require_same_texts(self, sentences: Sequence[Sentence]) -> None:
+        """Before the ranks share out the writing of the prompts."""
+        if self.model.ranks.size > 1:
+            documents = list({id(sentence.document): sentence.document for sentence in sentences}.values())
+            texts = documents, [sentence.name for sentence in sentences], self.model.prompting.model_dump(mode="json")
+            self.model.ranks.require_same([("the corpus or its prompts", digest(texts))])
+
+    def tasks(self, wanted: Sequence[Wanted]) -> list[Task]:
+        return self.model.ranks.share_out(wanted, partial(make_tasks, self.model, self.settings))
 
     def as_finished(self, tasks: Sequence[Task], numbers: Sequence[int]) -> Iterator[tuple[int, list[Translation]]]:
         """The translations of the tasks with these numbers, in the order in which they finish."""
         engine = self.engine()
-        for start in range(0, len(numbers), _WINDOW):
-            window = numbers[start : start + _WINDOW]
-            prompts = self.tokenizer.encode_prompts([tasks[number].prompt for number in window])
-            requests = [Request(p, tasks[n].limit, tasks[n].seeds) for p, n in zip(prompts, window, strict=True)]
-            with out_of_memory_advice(f"lower --cache-gb (now {engine.cache_bytes / 2**30:.3g})"):
-                for place, outputs in engine.generate(requests):
-                    yield window[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
+        advice = f"lower --cache-gb (now {engine.cache_bytes / 2**30:.3g}), --context-tokens or --max-new-tokens"
+        with out_of_memory_advice(advice):
+            for place, outputs in engine.generate([tasks[number].request for number in numbers]):
+                yield numbers[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
 
     def _keys(self, model_key: str, tasks: Sequence[Task]) -> Iterator[str]:
-        return (digest([model_key, repr(self.sampling), task]) for task in tasks)
+        for prompt, request, _ in tasks:
+            yield digest([model_key, repr(self.sampling), [prompt, request.limit, request.seeds]])
 
     def _keys_in_release_1(self, tasks: Sequence[Task]) -> Iterator[str]:
         """None where that release was wrong: it ignored a tied model's own head, and left a template's thought open."""
@@ -103,7 +100,12 @@ class Generator:
 
     def _run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
         keys, former = list(self._keys(self.model.journal_key, tasks)), self._keys_in_release_1(tasks)
-        results = journal.map(keys, partial(self.as_finished, tasks), description, "prompt", former)
+        told, work = set(self._fallbacks), partial(self.as_finished, tasks)
+        results = journal.map(keys, work, description, "prompt", former, partial(expected_rows, tasks))
+        for fallbacks in self.model.ranks.gather(self._fallbacks):
+            self._fallbacks = fallbacks | self._fallbacks
+        for name in sorted(self._fallbacks.keys() - told):
+            log.warning("%s", self._fallbacks[name])
         return [[Translation(*output) for output in outputs] for outputs in results]
 
     def run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
@@ -114,6 +116,7 @@ class Generator:
 
     def translate(self, sentences: Sequence[Sentence], condition: Condition, journal: Journal) -> list[Translation]:
         """Greedy translations, in order and each on one line. An empty source gets an empty one."""
+        self.require_same_texts(sentences)
         translations = [Translation("", False)] * len(sentences)
         wanted = [number for number, sentence in enumerate(sentences) if sentence.src.strip()]
         waves = {0: wanted}
@@ -129,7 +132,7 @@ class Generator:
                 if feeds_back
                 else f"translate ({condition})"
             )
-            tasks = [self.task(sentences[number], condition) for number in numbers]
+            tasks = self.tasks([(sentences[number], condition, (None,)) for number in numbers])
             for number, (output,) in zip(numbers, self._run(tasks, journal, label), strict=True):
                 translations[number], sentence = output._replace(text=one_line(output.text)), sentences[number]
                 if feeds_back:

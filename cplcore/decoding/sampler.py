@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cpl_kernels.layers import linear
+from cpl_kernels.layers import Backend, block_weights, linear
 from cplcore.runtime.devices import to_device
-from cplcore.runtime.errors import UserError
 
 UNIFORMS_PER_TOKEN = 2
+GREEDY = -1.0  # in place of a row's uniform numbers
+NOT_FINITE = -1  # in place of its token
 _ROWS_AT_ONCE = 256  # bounds the memory of the logits
 
 
@@ -24,57 +24,52 @@ class Sampling:
     top_p: float | None = None
 
 
-def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
-    """For each row, the index at which the running sum of `weights` passes the fraction `uniform` of their total."""
+def _invert(weights: Tensor, uniform: Tensor | float) -> Tensor:
+    """[rows, 1]: the index at which a row's running sum of `weights` passes the fraction `uniform` of their total."""
     running = weights.double().cumsum(1)
-    index = torch.searchsorted(running, uniform[:, None] * running[:, -1:], right=True)
-    return index.squeeze(1).clamp(max=weights.shape[1] - 1)
+    return torch.searchsorted(running, uniform * running[:, -1:], right=True).clamp(max=weights.shape[1] - 1)
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-    """One token for each row of float32 logits [rows, V], from uniform numbers [rows, 2]. Overwrites `logits`."""
-    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(sampling.temperature).exp_()
-    if sampling.top_k and sampling.top_k < weights.shape[1]:
-        weights.masked_fill_(weights < weights.topk(sampling.top_k).values[:, -1:], 0)
+def _truncate(logits: Tensor, sampling: Sampling) -> None:
+    if sampling.top_k and sampling.top_k < logits.shape[1]:
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p and sampling.top_p < 1:
-        ranked = weights.sort(1, descending=True).values
-        last = _invert(ranked, torch.full_like(uniforms[:, 0], sampling.top_p))
-        weights.masked_fill_(weights < ranked.gather(1, last[:, None]), 0)
-    # First a block, then a token in it. With sqrt(V) boundaries in place of V, rounding rarely moves a draw.
-    width = math.isqrt(weights.shape[1])
-    blocks = F.pad(weights, (0, -weights.shape[1] % width)).unflatten(1, (-1, width))
-    block = _invert(blocks.sum(2), uniforms[:, 0])
-    return block * width + _invert(blocks[torch.arange(len(block), device=block.device), block], uniforms[:, 1])
+        ranked = logits.sort(1, descending=True).values.float()
+        last = _invert(((ranked - ranked[:, :1]) / sampling.temperature).exp(), sampling.top_p)
+        logits.masked_fill_(logits < ranked.gather(1, last), -torch.inf)
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, backend: Backend) -> Tensor:
+    """One token for each row of logits [rows, V], from uniform numbers [rows, 2]. May overwrite `logits`.
+
+    First a block, then a token in it: one pass over the logits weighs the blocks, and only the chosen one is read
+    again. With sqrt(V) boundaries in place of V, rounding also rarely moves a draw.
+    """
+    _truncate(logits, sampling)
+    width, vocabulary = math.isqrt(logits.shape[1]), logits.shape[1]
+    peaks, sums = block_weights(logits, width, sampling.temperature, backend)
+    top = peaks.amax(1, keepdim=True)
+    # A greedy row draws the first of its likeliest tokens.
+    floor, uniforms = top.where(uniforms[:, :1] == GREEDY, -torch.inf), uniforms.clamp(min=0)
+
+    def weights(values: Tensor) -> Tensor:
+        return ((values - top) / sampling.temperature).exp() * (values >= floor)
+
+    tokens = _invert(sums * weights(peaks), uniforms[:, :1]) * width + torch.arange(width, device=logits.device)
+    in_block = weights(logits.gather(1, tokens.clamp(max=vocabulary - 1)).float()) * (tokens < vocabulary)
+    return tokens.gather(1, _invert(in_block, uniforms[:, 1:]))[:, 0].where(sums.sum(1) > 0, NOT_FINITE)
 
 
 class Sampler:
     def __init__(self, head: Tensor, known_ids: NDArray[np.int64], sampling: Sampling) -> None:
-        # A head may have more rows than the tokenizer has tokens.
-        self.head, self.sampling = head[: known_ids[-1] + 1], sampling
-        self.gaps = to_device(np.setdiff1d(np.arange(len(self.head)), known_ids, assume_unique=True), head.device)
+        # A head may have more rows than the tokenizer has tokens. All are multiplied, since their number is round.
+        self.head, self.sampling, self.vocabulary = head, sampling, min(int(known_ids[-1]) + 1, len(head))
+        self.gaps = to_device(np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True), head.device)
 
-    def __call__(self, hidden: Tensor, uniforms: list[NDArray[np.float64] | None]) -> list[int]:
-        """The next token of each row: the likeliest where its `uniforms` are None, else a sample."""
-        tokens = self.on_device(hidden, uniforms).tolist()
-        if min(tokens) < 0:
-            raise UserError(f"the model's logits are not finite in {self.head.dtype}; check the weights and --dtype")
-        return tokens
-
-    def on_device(self, hidden: Tensor, uniforms: list[NDArray[np.float64] | None]) -> Tensor:
-        """The same without waiting for the device. A row whose logits are not finite gets -1."""
+    def __call__(self, hidden: Tensor, uniforms: Tensor, backend: Backend) -> Tensor:
+        """The next token of each row, without waiting for the device."""
         chunks = []
-        for start in range(0, len(hidden), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            logits = linear(hidden[rows], self.head).float().index_fill_(1, self.gaps, -torch.inf)
-            chunks.append(self._choose(logits, uniforms[rows]))
+        for own, numbers in zip(hidden.split(_ROWS_AT_ONCE), uniforms.split(_ROWS_AT_ONCE), strict=True):
+            logits = linear(own, self.head)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
+            chunks.append(draw(logits, numbers, self.sampling, backend))
         return torch.cat(chunks)
-
-    def _choose(self, logits: Tensor, uniforms: list[NDArray[np.float64] | None]) -> Tensor:
-        is_broken = ~logits.amax(1).isfinite()
-        greedy = to_device([row for row, own in enumerate(uniforms) if own is None], logits.device)
-        tokens = likeliest = logits[greedy].argmax(1)
-        if len(greedy) < len(logits):
-            numbers = [np.zeros(UNIFORMS_PER_TOKEN) if own is None else own for own in uniforms]
-            tokens = draw(logits, to_device(numbers, logits.device, torch.float64), self.sampling)
-            tokens[greedy] = likeliest
-        return tokens.masked_fill_(is_broken, -1)

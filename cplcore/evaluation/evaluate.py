@@ -54,6 +54,7 @@ class _ModelEvaluation:
             outputs = self.generator.translate(card.sentences, condition, journal)
             texts[condition], cut_off[condition] = [o.text for o in outputs], [o.cut_off for o in outputs]
             card.add(condition, texts[condition]).counts["cut off"] = sum(cut_off[condition])
+        folder.recorded |= self.generator.record()
         folder.on_main(partial(self._write, self.conditions))  # now, so that they outlive a metric that fails
 
         def add_reranking(name: str, choices: Sequence[bool]) -> None:

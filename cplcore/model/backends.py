@@ -56,6 +56,7 @@ def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object
     qkv, angles, one = zeros(1, heads + 2 * kv_heads, size), zeros(1, 1, size), zeros(1, 1, dtype=torch.float32)
     q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
     qk_gain = zeros(size, trained=use.trains_base) if config.qk_norm else None
+    lone_token = layers.Listing(first, first, first, first, first + 1, first, most_lanes=1)
     return {
         "attention": lambda: tree_attention(q, k, v, pack_sequences([[0]], device), backend="triton"),
         "norm": lambda: [layers.add_norm(x, update, gain, eps, "triton") for update in (None, x)],
@@ -68,6 +69,8 @@ def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object
             zeros(1, 8), zeros(config.vocab_size, 8), first, label_smoothing=use.label_smoothing, backend="triton"
         ),
         "pairs": lambda: [preference_loss(one[0], first, first, beta, backend="triton") for beta in (one[0], 1.0)],
+        "decode": lambda: layers.decode_attention(q, zeros(1, 2, kv_heads, size), lone_token, "triton"),
+        "sampler": lambda: layers.block_weights(zeros(1, 1), 1, 1.0, "triton"),
     }
 
 
@@ -98,19 +101,23 @@ def _still_works(device: torch.device) -> bool:
         return False
 
 
+def describe_failure(name: str, error: Exception, device: torch.device) -> str:
+    """In one line. An error after which nothing can stand in is raised."""
+    message = _shortened(" ".join(f"{type(error).__name__}: {error}".split()))
+    if isinstance(error, torch.OutOfMemoryError):
+        raise UserError(f"the GPU is too full even to check the {name}; is another job on it? {message}") from None
+    if not _still_works(device):
+        raise UserError(f"the {name} crashed the GPU; pass --backend torch. {message}") from None
+    return message
+
+
 def _failures(use: Use, device: torch.device, names: list[str]) -> dict[str, str]:
     failures, first_uses = {}, _first_uses(use, device)
     for name in names:
         try:
             first_uses[name]()
         except Exception as error:  # a compiler can fail in any way
-            message = _shortened(" ".join(f"{type(error).__name__}: {error}".split()))
-            if isinstance(error, torch.OutOfMemoryError):
-                raise UserError(
-                    f"the GPU is too full even to check the kernels; is another job on it? {message}"
-                ) from None
-            if not _still_works(device):
-                raise UserError(f"the {name} kernel crashed the GPU; pass --backend torch. {message}") from None
+            message = describe_failure(f"{name} kernel", error, device)
             failures[name] = (_builds_binaries(device) and _missing_build_tools()) or message
     return failures
 

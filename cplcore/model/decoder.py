@@ -31,6 +31,8 @@ class Kernels(NamedTuple):
     lora: Backend = "auto"
     head: Backend = "auto"
     pairs: Backend = "auto"
+    decode: Backend = "auto"
+    sampler: Backend = "auto"
 
     @classmethod
     def all_on(cls, backend: Backend) -> "Kernels":

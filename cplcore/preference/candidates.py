@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data, Sentence, as_corpus
-from cplcore.decoding.generator import Generator, sample_seed
+from cplcore.decoding.generator import Generator
 from cplcore.decoding.sampler import Sampling
+from cplcore.decoding.tasks import Wanted, sample_seed
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.model.model import Model
@@ -27,11 +28,14 @@ def _draw(
     journal: Journal,
 ) -> tuple[list[list[str]], Iterator[CandidateSet]]:
     """Each sentence's candidates as texts, and as records that are made only when they are written."""
-    tasks = []
+    generator.require_same_texts(sentences)
+    wanted: list[Wanted] = []
     for sentence in sentences:
         for condition in conditions:
             seeds = [sample_seed(settings.seed, sentence, condition, number) for number in range(settings.samples)]
-            tasks.append(generator.task(sentence, condition, [*seeds, None] if settings.greedy else seeds))
+            wanted.append((sentence, condition, (*seeds, None) if settings.greedy else tuple(seeds)))
+    tasks = generator.tasks(wanted)
+    contexts = generator.model.ranks.share_out(sentences, lambda own: list(map(generator.prompter.context, own)))
     results = zip(tasks, generator.run(tasks, journal, "sample"), strict=True)
     sampled = [{condition: next(results) for condition in conditions} for _ in sentences]
     records = (
@@ -42,7 +46,7 @@ def _draw(
             ref=sentence.ref or "",
             src_lang=generator.model.prompting.src_lang,
             tgt_lang=generator.model.prompting.tgt_lang,
-            context=generator.prompter.context(sentence),
+            context=context,
             prompts={condition: task.prompt for condition, (task, _) in own.items()},
             candidates=[
                 Candidate(condition=condition, text=output.text, score=0, cut_off=output.cut_off)
@@ -50,7 +54,7 @@ def _draw(
                 for output in outputs
             ],
         )
-        for sentence, own in zip(sentences, sampled, strict=True)
+        for sentence, context, own in zip(sentences, contexts, sampled, strict=True)
     )
     return [[output.text for _, outputs in own.values() for output in outputs] for own in sampled], records
 
@@ -80,12 +84,13 @@ def sample(
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])
         ranking.release()
-        choice = model.loaded.check_kernels()
+        model.loaded.check_kernels()
 
         texts, records = _draw(generator, sentences, conditions, settings, folder.journal)
         model.loaded.make_room()
         results = score_sentences(ranking, sentences, texts, folder.journal)
         ranking.release()
         candidates = store_with_scores(records, results, ranking.name, settings, folder)
-        folder.record(settings.model_dump(mode="json") | model.described | {"metric": ranking.name}, **choice.record())
+        used = settings.model_dump(mode="json") | model.described | {"metric": ranking.name}
+        folder.record(used, **generator.record())
         return candidates

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,15 @@ from cplcore.runtime.ranks import Ranks
 
 JOURNAL_FOLDER = ".journal"
 _OWN_FILES = "[0-9a-f]" * 16 + ".jsonl"
+
+
+def equal_stretches(items: Sequence[int], costs: Sequence[float], count: int) -> list[list[int]]:
+    """Each item goes to the stretch that holds its middle. Costs are above 0."""
+    stretches: list[list[int]] = [[] for _ in range(count)]
+    total = sum(costs)
+    for item, cost, end in zip(items, costs, accumulate(costs), strict=True):
+        stretches[int((end - cost / 2) / total * count)].append(item)
+    return stretches
 
 
 class Journal:
@@ -52,10 +62,12 @@ class Journal:
         description: str,
         unit: str,
         former_keys: Iterable[str] = (),
+        costs: Callable[[list[int]], Sequence[float]] | None = None,
     ) -> list[Any]:
         """A result for each key, on every rank. `work` takes item numbers and yields (number, result) in any order.
 
-        `former_keys` are those under which release 1 kept the same items.
+        `former_keys` are those under which release 1 kept the same items. `costs` gives those of the open items:
+        each rank then takes one stretch of them, of equal cost. Without it, the ranks take the items in turn.
         """
         self.ranks.require_same([(f"the model or the texts ({description})", digest(list(keys)))])
         results = self.ranks.on_main(lambda: self._finished(keys, former_keys))
@@ -63,6 +75,8 @@ class Journal:
             progress_log.info("%s: %d of %d were already done", description, len(results), len(set(keys)))
         open_items = list({key: number for number, key in enumerate(keys) if key not in results}.values())
         own_items, own_results = open_items[self.ranks.rank :: self.ranks.size], {}
+        if costs and self.ranks.size > 1:
+            own_items = equal_stretches(open_items, costs(open_items), self.ranks.size)[self.ranks.rank]
         if own_items:
             label = description if self.ranks.size == 1 else f"{description} (rank 0 of {self.ranks.size})"
             with progress_bar(label, len(own_items), unit, shown=self.shown) as bar, self.ranks.each_on_its_own():

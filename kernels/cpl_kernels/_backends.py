@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import _self_check, _torch_attention, _torch_head, _torch_layers, _torch_pairs, _torch_rows
+from . import _self_check, _torch_attention, _torch_decoding, _torch_head, _torch_layers, _torch_pairs, _torch_rows
 from ._softmax import Softmax
 from ._visibility import Visibility
 
@@ -22,6 +22,8 @@ _KERNELS = {
     "rope": (_torch_layers, "._triton_rope", _self_check.rope),
     "swiglu": (_torch_layers, "._triton_swiglu", _self_check.swiglu),
     "lora": (_torch_layers, "._lora", _self_check.lora),
+    "decode": (_torch_decoding, "._triton_decode", _self_check.decode),
+    "sampler": (_torch_decoding, "._triton_sampler", _self_check.sampler),
 }
 
 

@@ -7,7 +7,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import _torch_attention, _torch_layers, _torch_pairs, _torch_rows
+from . import _torch_attention, _torch_decoding, _torch_layers, _torch_pairs, _torch_rows
+from ._listing import NARROW_QUERIES, WIDE_QUERIES, Listing
 from ._lora import LowRank
 from ._pairs import Pairs
 from ._softmax import IGNORE_INDEX, Scores, Softmax
@@ -132,6 +133,24 @@ def lora(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
     _compare_with_gradients("LoRA product", kernels, run, inputs, [True, False, True, True], _TF32_TOLERANCE)
 
 
+def decode(kernels: ModuleType, device: torch.device, dtype: torch.dtype, heads: int, size: int, kv_heads: int) -> None:
+    """Once for each size of tile."""
+    for most_lanes in (max(1, NARROW_QUERIES * kv_heads // heads), WIDE_QUERIES * kv_heads // heads + 1):
+        listing = _typical_listing(device, most_lanes)
+        shapes = [(len(listing.positions), heads, size), (len(listing.rows), 2, kv_heads, size)]
+        q, cache = _noises(shapes, device, dtype)
+        exact = _torch_decoding.attend(q.double(), cache, listing)
+        _compare_rows("decode attention", [kernels.attend(q, cache, listing)], [exact], dtype)
+
+
+def sampler(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+    rows, vocab, width = (63, 151_669, 389) if _is_timed(device) else (3, 500, 150)
+    (logits,) = _noises([(rows, vocab)], device, dtype)
+    logits[0, :width] = -torch.inf
+    actual, expected = (own.block_weights(logits, width, 0.7) for own in (kernels, _torch_decoding))
+    _compare({"blocks' weights": torch.stack(actual)}, {"blocks' weights": torch.stack(expected)}, device, floor=0)
+
+
 def _is_timed(device: torch.device) -> bool:
     """A GPU also times its tile sizes on a check's input, so there it is as large as a step's."""
     return device.type == "cuda"
@@ -147,6 +166,19 @@ def _typical_tree(device: torch.device) -> Tree:
     prompts, answer = ((45, 290, 50, 180, 40, 300, 55, 270), 47) if _is_timed(device) else ((3, 8), 2)
     sequences = [[0] * 3 + [prompt] * prompt + [side] * answer for prompt in prompts for side in (1, 2)]
     return pack_sequences(sequences, device)
+
+
+def _typical_listing(device: torch.device, most_lanes: int) -> Listing:
+    """Short and long prompts in turn, with the cache's rows in reverse."""
+    prompts = (
+        [(45, 1, 30), (290, most_lanes, 11)] * 40 if _is_timed(device) else [(0, 1, 2), (33, min(most_lanes, 3), 2)]
+    )
+    queries, start = [], 0
+    for shared, lanes, tokens in prompts:
+        queries += [(start, shared, lane, lanes, shared + tokens - 1) for lane in range(lanes)]
+        start += shared + lanes * tokens
+    columns = (torch.tensor(column, device=device) for column in zip(*queries, strict=True))
+    return Listing._make([torch.arange(start, device=device).flip(0), *columns, most_lanes])
 
 
 def _noise(*shape: int) -> Tensor:

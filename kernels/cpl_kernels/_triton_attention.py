@@ -12,12 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._triton_maths import INTERPRETED, LOG2_E, dot, run_time_range, tanh
+from ._triton_maths import FAR_BELOW, INTERPRETED, LOG2_E, dot, run_time_range, tanh
 from ._tuning import Tiles, launch
 from ._visibility import Visibility
 
-# The running peak starts finite, since a row may see nothing in its first tile and -inf minus -inf is NaN.
-_FAR_BELOW = tl.constexpr(-1e30)
 # The number of rows changes from batch to batch, and must not set off a new compilation.
 _kernel = triton.jit(do_not_specialize=["rows", "window"])
 
@@ -104,7 +102,7 @@ def attention_kernel(
     real = row < rows
     row, position, first, depth, path_start, low, high = _reach(row, rows, positions, path_starts, window)
     queries = _load(q, place * D, D, WIDTH)
-    peak, total = tl.full([QUERIES], _FAR_BELOW, tl.float32), tl.full([QUERIES], 0.0, tl.float32)
+    peak, total = tl.full([QUERIES], FAR_BELOW, tl.float32), tl.full([QUERIES], 0.0, tl.float32)
     mixed = tl.full([QUERIES, WIDTH], 0.0, tl.float32)
     for start in run_time_range(low, high, KEYS):
         slot = start + tl.arange(0, KEYS)

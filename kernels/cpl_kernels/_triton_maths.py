@@ -5,6 +5,8 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# A running peak starts finite, since a first tile may hold only -inf, and -inf minus -inf is NaN.
+FAR_BELOW = tl.constexpr(-1e30)
 
 
 def _interpreted_range(start: tl.tensor, stop: tl.tensor, step: int) -> range:

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _backends
 from ._arguments import Backend as Backend
 from ._cpu_products import linear as linear
+from ._listing import Listing as Listing
 from ._lora import LowRank as LowRank
 from ._lora import block_matrix as block_matrix
 from ._lora import cast_together as cast_together
@@ -53,3 +54,15 @@ def swiglu(gate_up: Tensor, backend: Backend) -> Tensor:
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank, backend: Backend) -> Tensor:
     """A frozen projection of x [N, inputs], plus its LoRA term."""
     return _backends.choose("lora", backend, x.device, x.dtype).lora_linear(x, weight, bias, low_rank)
+
+
+def decode_attention(q: Tensor, cache: Tensor, listing: Listing, backend: Backend) -> Tensor:
+    """Attention [N, heads, D] of one new token a lane to its rows of `cache`, which already holds its own."""
+    return _backends.choose("decode", backend, q.device, q.dtype, *q.shape[1:], cache.shape[2]).attend(
+        q, cache, listing
+    )
+
+
+def block_weights(logits: Tensor, width: int, temperature: float, backend: Backend) -> tuple[Tensor, Tensor]:
+    """Of each block of `width` adjacent logits [N, V], in float32: its peak, and the sum of exp((logit - peak) / T)."""
+    return _backends.choose("sampler", backend, logits.device, logits.dtype).block_weights(logits, width, temperature)

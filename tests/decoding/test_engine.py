@@ -8,34 +8,14 @@ from hypothesis import strategies as st
 
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
-from cplcore.decoding.cache import bytes_per_position
-from cplcore.decoding.engine import Request
-from cplcore.decoding.generator import Generator
-from cplcore.decoding.sampler import Sampler, Sampling, draw
-from cplcore.decoding.settings import DecodeSettings
-from cplcore.model.model import Model
+from cplcore.decoding.cache import KeyValueCache, bytes_per_row
+from cplcore.decoding.engine import CPU_PACE
+from cplcore.decoding.outputs import Request
+from cplcore.decoding.sampler import Sampling
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.journal import Journal
-from cplcore.runtime.ranks import Ranks
-from tests.commands import read_jsonl
+from tests.decoding.common import IN_MEMORY, LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO, SMOLLM, write_tiny_model
-
-CPU = torch.device("cpu")
-ROWS = read_jsonl(DEMO["test"])
-SENTENCES = place_in_documents(Segment(row["doc"], row["src"], row["ref"]) for row in ROWS)
-IN_MEMORY = Journal(None, Ranks("cpu"))
-
-
-def make_generator(model, sampling=None, on=CPU, **options):
-    decoding = {name: options.pop(name) for name in DecodeSettings.model_fields if name in options}
-    loaded = Model(model, src_lang="en", tgt_lang="fr", device=on.type, **options)
-    return Generator(loaded, DecodeSettings(**decoding), sampling)
-
-
-def generate(engine, requests):
-    outputs = dict(engine.generate(requests))
-    return [outputs[number] for number in range(len(requests))]
 
 
 def assert_greedy_matches(generator, oracle, sentences, limit):
@@ -93,24 +73,59 @@ requests = st.builds(
 )
 
 
+def with_cache_of(rows, engine, pace=CPU_PACE):
+    engine.cache_bytes, engine.pace = rows * bytes_per_row(engine.model.config, torch.float32), pace
+    return engine
+
+
 @settings(max_examples=25)
-@given(st.lists(requests, min_size=1, max_size=8), st.integers(1, 400))
-def test_an_output_does_not_depend_on_its_batch_or_the_cache(engine, batch, positions):
-    engine.cache_bytes = positions * bytes_per_position(engine.model.config, torch.float32)
+@given(st.lists(requests, min_size=1, max_size=8), st.integers(1, 400), st.sampled_from([CPU_PACE, LIKE_A_GPU]))
+def test_an_output_does_not_depend_on_its_batch_the_cache_or_the_pace(engine, batch, rows, pace):
+    with_cache_of(999, engine)
     alone = [[generate(engine, [request._replace(seeds=[seed])])[0][0] for seed in request.seeds] for request in batch]
-    assert generate(engine, batch) == alone
+    assert generate(with_cache_of(rows, engine, pace), batch) == alone
+
+
+def test_a_prompt_may_have_more_samples_than_a_batch_has_lanes(engine):
+    batch = [Request(np.arange(size, dtype=np.int32), 5, range(11)) for size in (1, 4)]
+    assert generate(with_cache_of(999, engine, LIKE_A_GPU), batch) == generate(with_cache_of(999, engine), batch)
+
+
+def test_no_unwritten_row_is_read_and_every_row_comes_back(engine, monkeypatch):
+    batch = [Request(np.arange(size, dtype=np.int32), 9, [size, None]) for size in range(1, 12)]
+    expected, caches, create = generate(with_cache_of(999, engine), batch), [], KeyValueCache.__init__
+
+    def poisoned(cache, *arguments):
+        create(cache, *arguments)
+        caches.append(cache)
+        for layer in cache.layers:
+            layer.fill_(torch.nan)
+
+    monkeypatch.setattr(KeyValueCache, "__init__", poisoned)
+    assert generate(with_cache_of(90, engine, LIKE_A_GPU), batch) == expected
+    assert [sorted(cache.take(cache.free)) for cache in caches] == [list(range(1, 91))]
+
+
+def passes_over(batch, engine):
+    passes = []
+    with engine.model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0]))):
+        return [output for own in generate(engine, batch) for output in own], passes
 
 
 def test_prompts_are_read_once_and_finished_outputs_make_room(engine):
     batch = [
         Request(np.arange(first, first + 30, dtype=np.int32), 20, range(4 * first, 4 * first + 4)) for first in range(9)
     ]
-    engine.cache_bytes = 3 * batch[0].positions * bytes_per_position(engine.model.config, torch.float32)
-    passes = []
-    with engine.model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0]))):
-        outputs = [output for own in generate(engine, batch) for output in own]
-    assert sum(passes) == 9 * 30 + sum(len(output.tokens) - output.cut_off for output in outputs)
-    assert passes[0] == 3 * 30 and 30 in passes  # the budget holds three prompts, and a later one entered alone
+    outputs, passes = passes_over(batch, with_cache_of(3 * (29 + 4 * 20), engine))
+    assert sum(passes) == 9 * 29 + sum(len(output.tokens) + (not output.cut_off) for output in outputs)
+    assert passes[0] == 3 * 29 and 29 in passes  # the cache holds three prompts, and a later one entered alone
+    assert max(size for size in passes if size < 29) == 12
+
+
+def test_a_start_that_prompts_share_is_computed_once_wherever_they_stand(engine):
+    batch = [Request(np.array([n % 2] * 40 + [n, n, 0], np.int32), 1, [None]) for n in range(2, 10)]
+    _, passes = passes_over(batch, with_cache_of(999, engine, CPU_PACE._replace(prefill_rows=52)))
+    assert passes == [40 + 4 * 2] * 2 + [8]
 
 
 @pytest.mark.parametrize(
@@ -145,23 +160,17 @@ def test_sampled_frequencies_match_the_models_distribution(tiny, sampling):
     assert_fits([second for first, second in samples if first == commonest], distribution([*prompt, commonest]))
 
 
-def test_the_extremes_of_the_random_numbers_draw_only_possible_tokens():
-    logits = torch.full((2, 11), -torch.inf).index_fill_(1, torch.tensor([4, 7]), 0)
-    uniforms = torch.tensor([[0.0] * 2, [np.nextafter(1, 0)] * 2], dtype=torch.float64)
-    assert draw(logits, uniforms, Sampling()).tolist() == [4, 7]
-
-
 def test_an_id_without_a_token_is_never_produced(tmp_path):
     generator = make_generator(write_tiny_model(tmp_path, "qwen3", spare_rows=2000), Sampling(5.0))
     (outputs,) = generate(generator.engine(), [Request(np.arange(5, dtype=np.int32), 50, [None, 1, 2])])
     assert {token for output in outputs for token in output.tokens} <= set(generator.tokenizer.known_ids)
-    with_a_gap = Sampler(torch.tensor([[0.0], [9.0], [1.0]]), np.array([0, 2]), Sampling())
-    assert with_a_gap(torch.ones(2, 1), [None, np.array([0.5, 0.5])]) == [2, 2]
 
 
-def test_logits_that_are_not_finite_are_an_error():
+def test_logits_that_are_not_finite_are_an_error(tiny):
+    engine = make_generator(tiny("llama")).engine()
+    engine.model.head[7] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        Sampler(torch.ones(3, 1), np.arange(3), Sampling())(torch.tensor([[1.0], [torch.nan]]), [None, np.zeros(2)])
+        generate(engine, [Request(np.arange(3, dtype=np.int32), 2, [None])])
 
 
 def test_the_end_of_turn_token_stops_decoding_though_it_is_not_eos(tiny):
@@ -185,7 +194,7 @@ def test_the_cap_follows_the_source_and_is_counted(tiny, caplog, monkeypatch):
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     generator = make_generator(tiny(), length_ratio=0.5)
     short, long = place_in_documents([Segment("d", "@@", None), Segment("d", "@" * 40, None)])
-    assert [generator.task(sentence, "ctx").limit for sentence in (short, long)] == [33, 52]
+    assert [task.request.limit for task in generator.tasks([(short, "ctx", (1,)), (long, "ctx", (1,))])] == [33, 52]
     assert [output.cut_off for output in generator.translate([short, long], "sent", IN_MEMORY)] == [True, True]
     assert "2 of 2 outputs hit the length cap" in caplog.text
 
@@ -206,3 +215,22 @@ def test_with_target_context_batched_decoding_equals_one_sentence_at_a_time(tiny
     assert [output.text.split() for output in ours] == [text.split() for text in expected]
     assert [segment.ref for segment in sentences[0].document] == [row["ref"] for row in ROWS[:4]]
     assert f"[French]:{ROWS[0]['ref']}\n{ROWS[1]['ref']}\n" in generator.prompter.prompt(sentences[2], "ctx")
+
+
+def test_a_prompt_too_long_for_the_cache_comes_last_and_names_the_option(cpl, tiny, tmp_path, monkeypatch):
+    job = {"model": tiny(), "data": DEMO["test"], "src_lang": "en", "tgt_lang": "fr", "max_new_tokens": 4}
+    cpl("translate", **job, out=tmp_path / "roomy.txt")
+    generator = make_generator(tiny())
+    lengths = sorted(len(task.request.prompt) for task in generator.tasks([(s, "ctx", (1,)) for s in SENTENCES]))
+    job["cache_gb"] = (lengths[-3] + 3.5) * bytes_per_row(generator.model.source.config, torch.float32) / 2**30
+    create = KeyValueCache.__init__
+
+    def little_memory(cache, config, rows, like):
+        create(cache, config, rows if rows < lengths[-1] else 2**40, like)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(KeyValueCache, "__init__", little_memory)
+        assert "out of memory: lower --cache-gb" in cpl.fails("translate", **job, out=tmp_path / "tight.txt")
+    printed = cpl("translate", **job, out=tmp_path / "tight.txt").err
+    assert "10 of 12 were already done" in printed and printed.count("too long for the cache") == 1
+    assert (tmp_path / "tight.txt").read_text() == (tmp_path / "roomy.txt").read_text()

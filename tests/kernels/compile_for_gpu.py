@@ -69,6 +69,10 @@ def use_a_layer(rows, hidden, inner, heads, kv_heads, size, qk_norm, options, dt
         outputs += layers.add_norm(tensor(rows, hidden), update, tensor(hidden, trained=trains), 1e-6, "triton")
     outputs.append(layers.swiglu(tensor(rows, 2 * inner), "triton"))
     sum(output.sum() for output in outputs).backward()
+    for most_lanes in (1, 64):
+        listing = layers.Listing(*(torch.zeros(rows, dtype=torch.long) for _ in range(6)), most_lanes)
+        layers.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), listing, "triton")
+    layers.block_weights(tensor(rows, rows)[:, : hidden // 9], rows, 0.7, "triton")
 
 
 def describe(kernel):

@@ -9,7 +9,8 @@ from tests.kernels.reference import ROOT, python
 A100_SHARED_BYTES = 163 * 1024
 HEAD_KERNELS = {"score_kernel", "score_to_residual_kernel", "residual_kernel"}
 PAIR_KERNELS = {"losses_and_slopes_kernel", "sequence_gradient_kernel"}
-ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel"}
+ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel", "decode_kernel"}
+UNALIGNED_KERNELS = PAIR_KERNELS | {"block_weights_kernel"}
 LAYER_KERNELS = {
     "add_norm_kernel",
     "add_norm_gradient_kernel",
@@ -37,18 +38,22 @@ def test_every_configuration_compiles_once_and_fits_the_card(version, architectu
     assert report["triton"].startswith(version)
     assert report["compiled_again"] == 0  # for other numbers of rows
     kernels, spills = report["kernels"], defaultdict(list)
-    assert {kernel["name"] for kernel in kernels} == HEAD_KERNELS | PAIR_KERNELS | ATTENTION_KERNELS | LAYER_KERNELS
+    assert {
+        kernel["name"] for kernel in kernels
+    } == HEAD_KERNELS | UNALIGNED_KERNELS | ATTENTION_KERNELS | LAYER_KERNELS
     for kernel in kernels:
         name, constants = kernel["name"], kernel["constants"]
         assert kernel["shared_bytes"] <= A100_SHARED_BYTES, kernel
         assert kernel["atomics"] == 0, kernel  # their order, and so the rounding, would change from run to run
-        if name not in PAIR_KERNELS and constants.get("VOCAB", 16) % 16 == 0:
+        if name not in UNALIGNED_KERNELS and constants.get("VOCAB", 16) % 16 == 0:
             assert kernel["wide_loads"] > 0, kernel  # bandwidth depends on 16-byte loads
         if name not in ATTENTION_KERNELS:
             assert kernel["spilled_bytes"] == 0, kernel
         elif kernel["type"] != "*fp32":
             assert kernel["tensor_cores"], kernel
-            spills[name, constants["D"]].append(kernel["spilled_bytes"])
+            spills[name, constants["D"], name == "decode_kernel" and constants["QUERIES"]].append(
+                kernel["spilled_bytes"]
+            )
     # A larger tile may spill a little and still win the timing.
     assert all(min(choices) == 0 and max(choices) <= 256 for choices in spills.values()), spills
 

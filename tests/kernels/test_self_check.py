@@ -35,11 +35,14 @@ def use_everything(device, backend="triton", vocab=37, dtype=torch.float32, smoo
     rotation = layers.rotation(wide[:2, :8], dtype)
     q, k, v = layers.rotate(x.view(2, 4, 16), *rotation, 1, gain[:16], gain[16:], 1e-6, backend)
     attended = tree_attention(q, k, v, pack_sequences([[1, 2]], device), softcap=softcap, backend=backend)
+    listing = layers.Listing(*torch.tensor([[0], [0], [0], [0], [1], [0]], device=device), most_lanes=1)
+    decoded = layers.decode_attention(q[:1], torch.stack([k, v], 1), listing, backend)
+    weights = torch.stack(layers.block_weights(x, 7, 0.5, backend))
     weight, targets = torch.ones(vocab, 1, dtype=dtype, device=device), torch.zeros(1, dtype=torch.long, device=device)
     options = {"label_smoothing": smoothing, "backend": backend}
     tokens = linear_logprobs(weight[:1], weight, targets, softcap=softcap, **options)
     tokens = tokens + gather_logprobs(weight.T, targets, **options)
-    return attended, tokens, preference_loss(tokens, targets, targets, **options)
+    return attended, decoded, weights, tokens, preference_loss(tokens, targets, targets, **options)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -90,6 +93,8 @@ FAULTS = [
     ("_triton_rope", "launch", argument(9)),
     ("_triton_swiglu", "_run", lambda arguments, result: result if arguments[1] is not None else result[:0]),
     ("_lora", "float32_product", lambda arguments, result: result),
+    ("_triton_decode", "attend", lambda arguments, result: result[-1]),
+    ("_triton_sampler", "block_weights", lambda arguments, result: result[1]),
 ]
 
 

@@ -142,4 +142,5 @@ def test_a_translator_may_be_built_in_inference_mode(tiny, as_on_a_gpu):
 def test_a_cpu_and_a_compiled_layer_use_pytorch():
     assert backends.planned_kernels("auto", torch.device("cpu"), False) == Kernels.all_on("torch")
     compiled = backends.planned_kernels("auto", torch.device("cuda"), True)
-    assert [name for name, own in compiled._asdict().items() if own == "triton"] == ["attention", "head", "pairs"]
+    in_triton = [name for name, own in compiled._asdict().items() if own == "triton"]
+    assert in_triton == ["attention", "head", "pairs", "decode", "sampler"]

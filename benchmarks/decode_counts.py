@@ -1,0 +1,148 @@
+"""Count a decode step's launches, its reads of the cache and the logits, and the ranks' balance. Needs no GPU."""
+
+import argparse
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks import harness, models
+from benchmarks.counting import BASE_PRODUCTS, Count, counting
+from benchmarks.counts import META, meta_model
+from benchmarks.generation import engine_for
+from cpl_kernels import layers
+from cpl_kernels._listing import tile_queries
+from cplcore.decoding.batch import Batch
+from cplcore.decoding.cache import KeyValueCache
+from cplcore.decoding.engine import GPU_PACE
+from cplcore.decoding.outputs import Lanes, Request
+from cplcore.decoding.tasks import LENGTH_ALLOWANCE, Task, expected_rows
+from cplcore.model.config import ModelConfig
+from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.model.lora import adapter_cast_once, inject_lora
+from cplcore.model.weights import checkpoint_layout
+from cplcore.preference.records import CandidateSet
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.runtime.journal import equal_stretches
+from cplcore.runtime.text import read_records
+
+_LANES = 256
+
+
+@torch.no_grad()
+def count_step(config: ModelConfig, with_adapter: bool) -> Count:
+    """All that a graph would hold."""
+    model = meta_model(config)
+    if not with_adapter:
+        inject_lora(model, None)
+    cache, request = KeyValueCache(config, 64, model.head), Request(np.arange(9, dtype=np.int32), 4, [1, 2])
+    batch = Batch(model, engine_for(model, 0).sampler, cache, _LANES, len(request.seeds), GPU_PACE.burst)
+    batch.load([Lanes(0, request, cache, GPU_PACE.burst)], _LANES)
+    with adapter_cast_once(model):
+        for _ in range(2):  # the first also moves RoPE's frequencies to the device
+            with counting(weight for weight, _ in checkpoint_layout(model)) as count:
+                batch.step(_LANES)
+    return count
+
+
+def launches(config: ModelConfig) -> dict[str, float]:
+    """And the sampler's passes, from how its bytes grow with the vocabulary."""
+    deeper = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
+    figures: dict[str, float] = {}
+    for name, with_adapter in (("without_an_adapter", False), ("with_an_adapter", True)):
+        total, longer = (count_step(own, with_adapter).launches.total() for own in (config, deeper))
+        figures |= {f"launches_{name}": total, f"launches_a_layer_{name}": longer - total}
+    full, small = (count_step(replace(config, vocab_size=size), False).moved for size in (config.vocab_size, 1))
+    by_sampler = full.total() - full[BASE_PRODUCTS] - small.total() + small[BASE_PRODUCTS]
+    return figures | {"passes_over_the_logits": by_sampler / (2 * _LANES * config.vocab_size)}
+
+
+def rows_read(listing: layers.Listing, group: int) -> int:
+    """By the kernel, for one key head: each tile of lanes reads the shared rows and its own."""
+    tile = tile_queries(group, listing.most_lanes) // group
+    return int((listing.shared * (listing.lane % tile == 0) + listing.positions - listing.shared + 1).sum())
+
+
+def count_work(requests: list[Request], group: int) -> Counter[str]:
+    """The engine at a GPU's pace, with a model that has no weights to speak of. Each output runs to its limit."""
+    shape = models.SHAPES["tiny"] | {"num_hidden_layers": 1, "vocab_size": 2}
+    engine, counted = engine_for(models.random_model(shape, torch.device("cpu"), torch.float32), 2**30), Counter[str]()
+    engine.pace, forward = GPU_PACE, engine.model.forward
+
+    def count_rows(tokens: torch.Tensor, *rest: Any) -> torch.Tensor:
+        counted["rows"] += len(tokens)
+        return forward(tokens % 2, *rest)
+
+    def count_reads(q: torch.Tensor, _: torch.Tensor, listing: layers.Listing, __: str) -> torch.Tensor:
+        counted["read"] += rows_read(listing, group)
+        return q
+
+    with (
+        patch.object(engine.model, "forward", count_rows),
+        patch("cplcore.decoding.cache.decode_attention", count_reads),
+    ):
+        for number, outputs in engine.generate(requests):
+            shared, steps = len(requests[number].prompt) - 1, len(outputs[0].tokens)
+            counted["live"] += shared * steps + len(outputs) * steps * (steps + 1) // 2
+    return counted
+
+
+def measure_work(tasks: list[Task], lengths: list[int], group: int, ranks: int) -> dict[str, float]:
+    """The ranks are balanced without knowing the outputs' `lengths`."""
+    numbers = list(range(len(tasks)))
+    forced = [task.request._replace(limit=length) for task, length in zip(tasks, lengths, strict=True)]
+
+    def slowest(shares: list[list[int]]) -> float:
+        rows = [count_work([forced[number] for number in share], group)["rows"] for share in shares]
+        return max(rows) * ranks / sum(rows)
+
+    whole = count_work(forced, group)
+    return {
+        "cache_reads_over_live_rows": whole["read"] / whole["live"],
+        "slowest_rank_over_mean": slowest(equal_stretches(numbers, expected_rows(tasks, numbers), ranks)),
+        "slowest_rank_if_taken_in_turn": slowest([numbers[rank::ranks] for rank in range(ranks)]),
+    }
+
+
+def read_tasks(candidates: Path, tokenizer: ChatTokenizer, seeds: list[int | None]) -> tuple[list[Task], list[int]]:
+    """In the order of `cpl sample`, and the lengths of their references."""
+    tasks, lengths = [], []
+    for row in read_records(candidates, CandidateSet):
+        (source,), (reference,) = tokenizer.encode_texts([row.src]), tokenizer.encode_answers([row.ref])
+        for text in row.prompts.values():
+            request = Request(tokenizer.encode_prompts([text])[0], 3 * len(source) + LENGTH_ALLOWANCE, seeds)
+            tasks.append(Task(text, request, len(source)))
+            lengths.append(len(reference))
+    return tasks, lengths
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="Qwen3-8B", choices=models.SHAPES)
+    add("--candidates", type=Path, help="a candidates file, for its prompts and references (default: launches alone)")
+    add("--tokenizer", default="Qwen/Qwen3-8B", help="the checkpoint whose tokenizer reads --candidates")
+    add("--samples", type=int, nargs="+", default=[2, 8, 0], help="samples a prompt in each count; 0 is greedy")
+    add("--ranks", type=int, default=8)
+    add("--out", type=Path, default="runs/benchmarks/decode-counts.json")
+    arguments = parser.parse_args()
+    config = models.shape_config(models.SHAPES[arguments.model])
+    results = {"step": launches(config)}
+    if arguments.candidates:
+        tokenizer = ChatTokenizer(local_folder(arguments.tokenizer, SMALL_FILES))
+        for samples in arguments.samples:
+            tasks, lengths = read_tasks(arguments.candidates, tokenizer, [*range(samples)] or [None])
+            group = config.num_attention_heads // config.num_key_value_heads
+            name = f"{samples} samples" if samples else "greedy"
+            results[name] = measure_work(tasks, lengths, group, arguments.ranks)
+    about = {"versions": harness.describe_machine(META)["versions"], "model": arguments.model}
+    harness.write_json(arguments.out, about | results)
+    print(*(f"{part}, {name}: {value:.4g}" for part, own in results.items() for name, value in own.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

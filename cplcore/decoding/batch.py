@@ -1,0 +1,55 @@
+"""The decode step on the device. It reads and writes fixed buffers alone, so that a graph can replay it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpl_kernels.layers import Listing
+from cplcore.decoding.cache import IDLE_ROW, KeyValueCache
+from cplcore.decoding.outputs import Lanes
+from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampler
+from cplcore.model.decoder import Decoder
+from cplcore.runtime.devices import to_device
+
+_IDLE_QUERY = 0, 0, 0, 0, 1, 0  # a lane of its own, whose list is the first
+_ALIGNMENT = 16  # Triton would compile anew for a buffer that starts elsewhere
+
+
+class Batch:
+    def __init__(
+        self, model: Decoder, sampler: Sampler, cache: KeyValueCache, largest: int, most_lanes: int, burst: int
+    ) -> None:
+        self.model, self.sampler, self.cache, self.most_lanes, self.burst = model, sampler, cache, most_lanes, burst
+        self.device = device = model.head.device
+        largest = -(-largest // _ALIGNMENT) * _ALIGNMENT
+        self.listed_rows = torch.zeros(burst + cache.size, dtype=torch.int64, device=device)
+        # Each query's token, then its entries in a `Listing`, of which the position is the last.
+        self.queries = self.listed_rows.new_zeros(len(_IDLE_QUERY), largest)
+        self.uniforms = self.listed_rows.new_zeros(largest, UNIFORMS_PER_TOKEN, dtype=torch.float64)
+        self.chosen = self.listed_rows.new_zeros(largest)
+
+    def load(self, requests: Sequence[Lanes], size: int) -> Tensor:
+        """Fill the buffers for a burst's first step. Returns all its steps' uniform numbers [burst, lanes, 2]."""
+        lists, queries, start = [np.full(self.burst, IDLE_ROW)], [], self.burst
+        for lanes in requests:
+            shared, count = len(lanes.shared_rows), len(lanes.inputs)
+            queries += [(token, start, shared, n, count, shared + lanes.steps) for n, token in enumerate(lanes.inputs)]
+            lists.append(lanes.listed_rows())
+            start += len(lists[-1])
+        self.listed_rows[:start] = to_device(np.concatenate(lists), self.device)
+        self.queries[:, :size] = to_device(queries + [_IDLE_QUERY] * (size - len(queries)), self.device).T
+        return to_device(np.concatenate([lanes.next_uniforms() for lanes in requests], 1), self.device, torch.float64)
+
+    def step(self, size: int) -> None:
+        """Choose the next token of the first `size` queries."""
+        (tokens, *entries), kernels = self.queries[:, :size], self.model.kernels
+        listing = Listing._make([self.listed_rows, *entries, self.most_lanes])
+        hidden = self.model(tokens, listing.positions, self.cache.extending(listing, kernels.decode))
+        self.chosen[:size] = self.sampler(hidden, self.uniforms[:size], kernels.sampler)
+
+    def advance(self) -> None:
+        """Make the chosen tokens the next inputs."""
+        torch.clamp(self.chosen, min=0, out=self.queries[0])
+        self.queries[-1] += 1
