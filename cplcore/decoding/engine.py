@@ -14,6 +14,7 @@ from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache, bytes_per_row
 from cplcore.decoding.graphs import Graphs, cuda_capture
 from cplcore.decoding.outputs import Decoded, Lanes, Request
+from cplcore.decoding.packed_weights import weights_packed
 from cplcore.decoding.sampler import Sampler
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.model.decoder import Decoder
@@ -68,7 +69,8 @@ class Engine:
         graphs = Graphs(batch.step, batch.chosen, self.capture, partial(self.on_fallback, "graphs"))
         waiting = deque(in_trie_order({number: request.prompt for number, request in requests.items()}))
         running: list[Lanes] = []
-        with adapter_cast_once(self.model):
+        all_lanes = sum(len(request.seeds) for request in requests.values())
+        with adapter_cast_once(self.model), weights_packed(self.model, self.sampler, all_lanes):
             while waiting or running:
                 room = sizes[-1] - sum(len(lanes.running) for lanes in running)
                 if room >= _LEAST_ROOM * sizes[-1] and cache.free >= _LEAST_ROOM * cache.size:

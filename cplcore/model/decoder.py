@@ -65,10 +65,11 @@ class Projection(nn.Linear):
         super().__init__(inputs, sum(parts.values()), bias)
         self.parts = parts
         self.lora: Any = None
+        self.packed: Tensor | None = None  # stands for `weight` while a CPU decodes
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
         if self.lora is None:
-            return layers.linear(x, self.weight, self.bias)
+            return layers.linear(x, self.weight if self.packed is None else self.packed, self.bias)
         return layers.lora_linear(x, self.weight, self.bias, self.lora.low_rank(), backend)
 
 

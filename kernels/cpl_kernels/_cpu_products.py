@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_TYPICAL_ROWS = 16  # a hint: a packed weight serves any number
+
 
 @functools.cache
 def prefers_onednn() -> bool:
@@ -53,6 +55,18 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def can_pack(weight: Tensor) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return weight.is_cpu and weight.dtype == torch.float32 and is_x86 and torch.backends.mkldnn.is_available()
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """A copy for `linear`, with no gradient, in the layout into which each product would otherwise bring it anew."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on matrices, through the faster library."""
+    if weight.is_mkldnn:
+        return onednn_linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if uses_onednn(x) else F.linear(x, weight, bias)

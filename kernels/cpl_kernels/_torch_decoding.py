@@ -1,6 +1,7 @@
 """A decode step's two pieces in PyTorch: the twins of `_triton_decode` and `_triton_sampler`."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,28 +14,30 @@ from ._listing import Listing
 
 # Prompts share a call while their lists are this close to the longest. A CPU's gathered keys should stay in cache.
 _LEAST_FILLED = 0.85
-_MOST_CPU_KEYS, _MOST_GPU_KEYS = 1024, 65_536
+_MOST_CPU_KEYS, _MOST_GPU_KEYS = 2048, 65_536
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it plans for every shape
-_batches_of_step = WeakTensorKeyDictionary()  # all layers go through the same
+_plan_of_step = WeakTensorKeyDictionary()  # all layers go through the same
 
 
 class _Batch(NamedTuple):
     queries: Tensor  # [prompts, kv_heads, lanes * group], places among the heads of all rows
-    keys: Tensor  # [prompts, keys], rows of the cache
+    keys: Tensor  # [prompts * keys], rows of the cache
     mask: Tensor  # [prompts, 1, lanes * group, keys], to add to the scores
 
 
 def attend(q: Tensor, cache: Tensor, listing: Listing) -> Tensor:
     """Each step must bring a new `listing.positions`, which may be a view of the same buffer."""
-    if listing.positions not in _batches_of_step:
-        _batches_of_step[listing.positions] = list(_batches(listing, q, cache.shape[2]))
-    heads = F.pad(q, (0, 0, 0, 0, 0, 1)).flatten(0, 1)
-    out = torch.empty_like(heads)
-    with sdpa_kernel(_NOT_CUDNN):
-        for queries, keys, mask in _batches_of_step[listing.positions]:
-            k, v = F.embedding(keys, cache.flatten(1)).to(q.dtype).unflatten(2, cache.shape[1:]).permute(2, 0, 3, 1, 4)
-            out[queries] = F.scaled_dot_product_attention(F.embedding(queries, heads), k, v, attn_mask=mask)
-    return out.view(-1, *q.shape[1:])[:-1]
+    if listing.positions not in _plan_of_step:
+        batches = list(_batches(listing, q, cache.shape[2]))
+        order = torch.cat([batch.queries.flatten() for batch in batches]).argsort()
+        _plan_of_step[listing.positions] = batches, order[: q.shape[0] * q.shape[1]]
+    (batches, order), mixed = _plan_of_step[listing.positions], []
+    heads = torch.cat([q, q[:1]]).flatten(0, 1)
+    with nullcontext() if q.is_cpu else sdpa_kernel(_NOT_CUDNN):
+        for queries, keys, mask in batches:
+            k, v = cache.index_select(0, keys).to(q.dtype).view(len(mask), -1, *cache.shape[1:]).permute(2, 0, 3, 1, 4)
+            mixed.append(F.scaled_dot_product_attention(torch.embedding(heads, queries), k, v, mask).flatten(0, 2))
+    return torch.cat(mixed).index_select(0, order).view(q.shape)
 
 
 def _batches(listing: Listing, q: Tensor, kv_heads: int) -> Iterator[_Batch]:
@@ -55,7 +58,7 @@ def _batches(listing: Listing, q: Tensor, kv_heads: int) -> Iterator[_Batch]:
         visible = (slot < lengths[first]) & ((slot < shared) | ((slot - shared) % lanes == lane % lanes))
         yield _Batch(
             ((first + lane).where(lane < lanes, len(q))[:, None] * q.shape[1] + heads).flatten(2),
-            listing.rows[listing.starts[first] + slot.minimum(lengths[first] - 1)][:, 0],
+            listing.rows[listing.starts[first] + slot.minimum(lengths[first] - 1)].flatten(),
             torch.where(visible, 0.0, -torch.inf).to(q.dtype).repeat_interleave(heads.shape[2], 1)[:, None],
         )
 
