@@ -15,7 +15,8 @@ from cplcore.runtime.files import begin_folder, commit_folder, naming_write_erro
 if TYPE_CHECKING:
     import torch
 
-_T, _Item = TypeVar("_T"), TypeVar("_Item")
+_T = TypeVar("_T")
+_Item = TypeVar("_Item")
 
 
 @dataclass
