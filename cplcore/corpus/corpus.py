@@ -21,13 +21,19 @@ from cplcore.runtime.settings import StrPath
 from cplcore.runtime.text import InMemory
 
 
+class Document(list[Segment]):
+    """Known by its identity, so that what is worked out for it can be looked up at once, and goes when it does."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+
 @dataclass(frozen=True, slots=True)
 class Sentence:
     doc: str | None
     index: int  # in its document; in the corpus where there are no documents
     src: str
     ref: str | None
-    document: list[Segment] = field(repr=False, compare=False)
+    document: Document = field(repr=False, compare=False)
     line: int | None = None
 
     def preceding(self) -> Iterator[Segment]:
@@ -70,7 +76,7 @@ def _with_distinct_ids(segments: Iterable[Segment]) -> Iterator[Segment]:
 def place_in_documents(segments: Iterable[Segment]) -> list[Sentence]:
     sentences = []
     for doc, rows in groupby(_with_distinct_ids(segments), key=attrgetter("doc")):
-        document = list(rows)
+        document = Document(rows)
         sentences += [Sentence(doc, index, row.src, row.ref, document, row.line) for index, row in enumerate(document)]
     return sentences
 
@@ -78,7 +84,7 @@ def place_in_documents(segments: Iterable[Segment]) -> list[Sentence]:
 def with_references(sentences: Sequence[Sentence], texts: Sequence[str | None]) -> list[Sentence]:
     """The same sentences, in copies of their documents that have `texts` as their only references."""
     copies = {id(s.document): s.document for s in sentences}
-    copies = {key: [row._replace(ref=None, more_refs=()) for row in document] for key, document in copies.items()}
+    copies = {key: Document(row._replace(ref=None, more_refs=()) for row in own) for key, own in copies.items()}
     placed = [replace(s, ref=text, document=copies[id(s.document)]) for s, text in zip(sentences, texts, strict=True)]
     for sentence in placed:
         sentence.document[sentence.index] = sentence.segment._replace(ref=sentence.ref)

@@ -7,7 +7,7 @@ from itertools import chain, cycle, groupby, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.corpus import Document, Sentence
 from cplcore.evaluation.contrastive import Item
 from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
@@ -64,7 +64,7 @@ def in_other_documents(sentences: Sequence[Sentence]) -> list[Sentence]:
     moved = []
     for number, own in enumerate(groups):
         others = (documents[(number + step) % len(documents)] for step in range(1, len(documents)))
-        foreign = list(islice(cycle(chain.from_iterable(others)), len(documents[number])))
+        foreign = Document(islice(cycle(chain.from_iterable(others)), len(documents[number])))
         moved += [replace(sentence, document=foreign) for sentence in own]
     return moved
 

@@ -41,7 +41,7 @@ In context:
 
 {ctx}
 
-`{{context}}` is {context}, joined by `{separator}` and cut to the last {context_tokens} tokens.
+`{{context}}` is {context}, joined by `{separator}` and cut {cut}.
 It is empty at the start of a document. `cpl translate --model` builds these prompts from `cpl.json`."""
 
 
@@ -93,6 +93,8 @@ def _card(model: Model, dtype: str, drift: Drift | None) -> str:
     origin = f"{_code(base)}{merged}, saved in {dtype}."
     unknown = "The training prompts were not recorded. These are CPL's defaults, shown for English to German.\n"
     before = "" if settings.source_before is None else f" (at most {settings.source_before})"
+    least, stride = settings.context_tokens, settings.context_stride
+    in_strides = f"at the start by the largest multiple of {stride} tokens that leaves at least {least}"
     return _CARD.format(
         title="{src_lang} to {tgt_lang} translation".format(**prompter.languages)
         if has_languages
@@ -103,7 +105,7 @@ def _card(model: Model, dtype: str, drift: Drift | None) -> str:
         unit=settings.unit,
         context=f"the document's preceding source {settings.unit}s{before}",
         separator=json.dumps(prompter.wording.separator),
-        context_tokens=settings.context_tokens,
+        cut=in_strides if stride else f"to the last {least} tokens",
         **{condition: _code(prompter.prompt(example, condition)) for condition in CONDITIONS},
     )
 

@@ -207,8 +207,12 @@ class ChatTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._original.decode(tokens, skip_special_tokens=True).removesuffix(self._after_answer)
 
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Where in `text` each of its tokens starts and ends, in characters."""
+        return self._encoder.encode(text, add_special_tokens=False).offsets
+
     def tail(self, text: str, count: int) -> str:
         """The end of `text` that its last `count` tokens hold, in whole characters."""
-        offsets = self._encoder.encode(text, add_special_tokens=False).offsets
+        spans = self.spans(text)
         # A character split over two tokens counts as the earlier one's, and so is left out.
-        return text if len(offsets) <= count else text[offsets[-count - 1][1] :]
+        return text if len(spans) <= count else text[spans[-count - 1][1] :]

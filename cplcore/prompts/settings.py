@@ -15,6 +15,9 @@ class PromptSettings(PresetSettings, Languages):
     prompts: Literal["paper", "released", "alpaca"] = option("paper", "wording of the prompts")
     unit: Literal["sentence", "paragraph"] = option("sentence", "what the prompts call a segment")
     context_tokens: Count = option(256, "tokens of preceding text in a ctx prompt, for each language", ge=0)
+    context_stride: Count = option(
+        0, "move the source context's start this many tokens at a time, so it holds up to as many more; 0: off", ge=0
+    )
     source_before: Count | None = option(
         None, "preceding source segments in a ctx prompt (default: all that fit)", ge=0
     )

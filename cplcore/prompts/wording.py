@@ -9,6 +9,7 @@ from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.languages import language_name
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
+from cplcore.prompts.strided_window import StridedWindow
 from cplcore.runtime.errors import UserError, log
 
 
@@ -61,6 +62,7 @@ def conditions_for(corpus: Corpus, settings: ConditionSettings) -> tuple[Conditi
 class Prompter:
     def __init__(self, settings: PromptSettings, tokenizer: ChatTokenizer) -> None:
         self.settings, self.tokenizer, self.wording = settings, tokenizer, WORDINGS[settings.prompts]
+        self._strided = StridedWindow(settings, tokenizer, self.wording.separator)
 
     @cached_property
     def languages(self) -> dict[str, str]:
@@ -85,6 +87,8 @@ class Prompter:
 
     def context(self, sentence: Sentence) -> str:
         """The document's preceding source text, cut to its last tokens."""
+        if self.settings.context_stride:
+            return self._strided.context(sentence)
         return self._last_tokens(segment.src for segment in islice(sentence.preceding(), self.settings.source_before))
 
     def _all_context(self, sentence: Sentence) -> str:

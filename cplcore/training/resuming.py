@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.model.model import Model
+from cplcore.prompts.settings import PromptSettings
 from cplcore.runtime.devices import dtype_name
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.out_folder import OutFolder
@@ -45,7 +46,9 @@ def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan
 
 def _require_same_run(out: Path, run: dict[str, Any], earlier: dict[str, Any]) -> None:
     way_out = "repeat that command to resume it, or choose another --out"
-    then = {name: field.default for name, field in TrainSettings.model_fields.items()} | earlier["settings"]
+    # A setting that came after the run began has a default that does what was done then.
+    fields = TrainSettings.model_fields | PromptSettings.model_fields
+    then = {name: field.default for name, field in fields.items()} | earlier["settings"]
     for name, value in run["settings"].items():
         if name not in EXECUTION_SETTINGS | _COMPARED_BY_CONTENTS and then.get(name) != value:
             raise UserError(f"{out} holds a run with {flag(name)} {then.get(name)}, not {value}; {way_out}")

@@ -1,0 +1,101 @@
+"""--context-stride: the window, and how it follows an adapter."""
+
+import gc
+import json
+import weakref
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+import cplcore
+from cplcore.corpus.corpus import place_in_documents
+from cplcore.corpus.formats.segment import Segment
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.wording import Prompter
+from tests.commands import read_jsonl, write_jsonl
+from tests.oracle import example_pairs
+from tests.tiny_models import DEMO
+
+LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
+WORDS = ["The", "lamp", "is", "on", "bakery", "12", ".", "中文", "é"]
+SOURCES = st.lists(st.lists(st.sampled_from(WORDS), max_size=6).map(" ".join), min_size=1, max_size=12)
+ours, plain = cache(ChatTokenizer), cache(lambda folder: Tokenizer.from_file(str(folder / "tokenizer.json")))
+
+
+def document(sources, name="d"):
+    return place_in_documents(Segment(name, source, None) for source in sources)
+
+
+def prompter(folder, **settings):
+    return Prompter(PromptSettings(**LANGUAGES, **settings), ours(folder))
+
+
+@given(SOURCES, st.integers(0, 12), st.integers(1, 12), st.sampled_from([("paper", "\n"), ("released", "\n ")]))
+def test_whole_strides_are_dropped_from_the_preceding_text_alone(tiny, sources, least, stride, wording):
+    own = prompter(tiny(), context_tokens=least, context_stride=stride, prompts=wording[0])
+    for sentence in reversed(document(sources)):
+        ids = plain(tiny()).encode(wording[1].join(filter(None, sources[: sentence.index]))).ids
+        while len(ids) >= least + stride:
+            ids = ids[stride:]
+        # The bytes of a character that was cut are decoded as the replacement character.
+        assert own.context(sentence) == plain(tiny()).decode(ids).lstrip("\ufffd")
+
+
+def test_source_before_still_limits_the_context_and_sentences_without_a_document_have_none(tiny):
+    own = prompter(tiny(), context_stride=8, source_before=2)
+    assert [own.context(sentence) for sentence in document("abcd")] == ["", "a", "a\nb", "b\nc"]
+    assert [own.context(sentence) for sentence in document("ab", None)] == ["", ""]
+    assert prompter(tiny(), context_stride=8, source_before=0).context(document("ab")[1]) == ""
+
+
+def test_each_document_is_tokenised_once_in_any_order_and_is_not_kept(tiny):
+    own, documents = prompter(tiny(), context_stride=8), [document([f"Line {n}."] * 200) for n in range(3)]
+    with patch.object(own.tokenizer, "spans", wraps=own.tokenizer.spans) as spans:
+        assert all(own.context(sentence) for wave in list(zip(*documents, strict=True))[1:] for sentence in wave)
+    assert [len(call.args[0]) for call in spans.call_args_list] == [200 * 8 - 1] * 3
+    first = weakref.ref(documents[0][0].document)
+    del documents
+    gc.collect()
+    assert first() is None
+
+
+def test_the_window_follows_the_adapter_until_it_is_turned_off(cpl, tiny, tmp_path):
+    short, window = {"model": tiny(), "max_steps": 1, "batch_size": 2}, {"context_tokens": 6, "context_stride": 40}
+    cpl("train", objective="sft", data=DEMO["test"], **LANGUAGES, **window, **short, out=tmp_path / "sft")
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", example_pairs(1))
+    cpl("train", objective="cpl", data=pairs, adapter=tmp_path / "sft/adapter", **short, out=tmp_path / "cpl")
+    adapter, sources = tmp_path / "cpl/adapter", [row["src"] for row in read_jsonl(DEMO["test"])[:5]]
+    assert window.items() <= json.loads((adapter / "cpl.json").read_text()).items()
+    cpl("export", model=tiny(), adapter=adapter, out=tmp_path / "merged")
+    assert "multiple of 40 tokens that leaves at least 6" in (tmp_path / "merged/README.md").read_text()
+
+    def prompts(work, *files, **options):
+        model = cplcore.Model(*files, **options)
+        with patch.object(model.tokenizer, "encode_prompts", wraps=model.tokenizer.encode_prompts) as encode:
+            work(model, [{"doc": "d", "src": text, "ref": text} for text in sources])
+        return {text for call in encode.call_args_list for text in call.args[0] if text.startswith("[English]")}
+
+    brief = {"condition": "ctx", "max_new_tokens": 1}
+    strided, sliding = (
+        {prompter(tiny(), context_tokens=6, context_stride=stride).prompt(own, "ctx") for own in document(sources)}
+        for stride in (40, 0)
+    )
+    assert strided != sliding
+    for work in (
+        lambda model, rows: cplcore.sample(model, rows, metric="chrf", **brief),
+        lambda model, rows: cplcore.evaluate(model, rows, metrics="chrf", **brief),
+        lambda model, rows: cplcore.translate(model, rows, **brief),
+    ):
+        assert prompts(work, tiny(), adapter) == strided
+    assert prompts(work, tmp_path / "merged") == strided
+    assert prompts(work, tiny(), adapter, context_stride=0) == sliding
+
+
+def test_a_negative_stride_is_refused(tiny):
+    with pytest.raises(cplcore.UserError, match="--context-stride"):
+        cplcore.Model(tiny(), context_stride=-1)
