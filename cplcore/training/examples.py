@@ -1,14 +1,15 @@
 """What each objective trains on, from the user's files or objects."""
 
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from cplcore.corpus.corpus import Corpus, Data, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, Sentence, as_corpus
 from cplcore.corpus.kinds import read_plain_lines
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.pairs import read_pairs
@@ -16,8 +17,10 @@ from cplcore.preference.records import Pair, Records
 from cplcore.prompts.conversations import holds_conversations, read_conversations
 from cplcore.prompts.wording import Prompter, conditions_for
 from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import InMemory, read_lines
-from cplcore.training.groups import Example, Group, count_terms, group_examples, group_texts
+from cplcore.training.groups import ALONE, Example, Group, count_terms, group_examples, group_texts
+from cplcore.training.runs import numbered_in_runs
 from cplcore.training.settings import TrainSettings
 
 TrainingData = CorpusFiles | Corpus | InMemory
@@ -42,6 +45,23 @@ class _Reader:
     settings: TrainSettings
     prompter: Prompter
     as_in_release_1: bool
+    ranks: Ranks
+    flag: str  # that names the data
+
+    def _require_same(self, items: Iterable[object]) -> None:
+        """Before the ranks share out work on them. Afterwards all would hold one mixture, and seem to agree."""
+        if self.ranks.size > 1:
+            settings, summary = self.settings, hashlib.sha256()
+            how = (
+                self.prompter.settings,
+                self.as_in_release_1,
+                settings.max_length,
+                settings.batch_size,
+                settings.shuffle,
+            )
+            for item in chain(how, items):
+                summary.update(repr(item).encode())
+            self.ranks.require_same([(self.flag, summary.hexdigest())])
 
     def _beta(self, pair: Pair, rows: Path | InMemory) -> float:
         beta, by_difficulty = pair.beta or self.settings.beta, self.settings.beta_by_difficulty
@@ -60,19 +80,28 @@ class _Reader:
                 f"{rows}: --objective, --condition and the --weight options leave out all its {len(pairs)} pairs "
                 f"(kinds: {', '.join(sorted({pair.kind for pair in pairs}))})"
             )
+        if self.settings.shuffle == "runs":  # the file may have been shuffled
+            wanted.sort(key=lambda pair: (pair.doc, pair.index))
         for pair in wanted:
             sides = (pair.chosen_prompt, pair.chosen), (pair.rejected_prompt, pair.rejected)
             yield Example(pair.name, pair.kind, sides, self._beta(pair, rows), pair.rejected_cut_off)
 
-    def _from_corpus(self, source: TrainingData) -> Iterator[Example]:
+    def _from_corpus(self, source: TrainingData) -> list[Example]:
         corpus = as_corpus(source, self.prompter.settings.languages)
         sentences, conditions = corpus.complete_sentences(), conditions_for(corpus, self.settings)
-        for number, sentence in enumerate(sentences):
-            for condition in conditions:
-                side = self.prompter.prompt(sentence, condition, variant=number), sentence.ref or ""
-                yield Example(sentence.name, condition, (side,))
+        documents = dict.fromkeys(sentence.document for sentence in sentences)
+        self._require_same(chain(conditions, sentences, ((row.src, row.ref) for own in documents for row in own)))
 
-    def _examples(self, source: TrainingData) -> Iterator[Example]:
+        def examples(numbered: Sequence[tuple[int, Sentence]]) -> list[Example]:
+            return [
+                Example(own.name, condition, ((self.prompter.prompt(own, condition, variant=number), own.ref or ""),))
+                for number, own in numbered
+                for condition in conditions
+            ]
+
+        return self.ranks.share_out(list(enumerate(sentences)), examples)  # cutting a context tokenises it
+
+    def _examples(self, source: TrainingData) -> Iterable[Example]:
         rows = rows_of(source)
         if self.settings.on_pairs:
             return self._from_pairs(rows)
@@ -91,7 +120,11 @@ class _Reader:
             tokenizer, most_together = tokenizer.as_in_release_1(), None
         if self.settings.shuffle == "pairs":
             most_together = 1
-        return group_examples(list(self._examples(source)), tokenizer, self.settings.max_length, most_together)
+        examples = list(self._examples(source))
+        # Without the names, which may hold a path that is another on each node. Only which are equal matters.
+        numbers: dict[str, int] = {}
+        self._require_same((numbers.setdefault(name, len(numbers)), *rest) for name, *rest in examples)
+        return group_examples(examples, tokenizer, self.settings.max_length, most_together, self.ranks)
 
     def _lines(self, rows: Path | InMemory) -> list[tuple[str, str]]:
         if isinstance(rows, InMemory) and not all(isinstance(line, str) for line in rows):
@@ -115,17 +148,23 @@ class _Reader:
                 taken = np.random.default_rng(self.settings.seed).permutation(len(lines))[:count]
                 lines[:] = [lines[number] for number in sorted(taken)]
         texts = list(dict.fromkeys(chain.from_iterable(files)))  # a file that is given twice counts once
-        return group_texts(texts, self.prompter.tokenizer, self.settings.max_length)
+        self._require_same(text for _, text in texts)
+        return group_texts(texts, self.prompter.tokenizer, self.settings.max_length, self.ranks)
 
 
 def load_groups(
-    sources: Sequence[TrainingData], settings: TrainSettings, prompter: Prompter, as_in_release_1: bool = False
+    sources: Sequence[TrainingData],
+    settings: TrainSettings,
+    prompter: Prompter,
+    as_in_release_1: bool = False,
+    ranks: Ranks = ALONE,
+    flag: str = "--data",
 ) -> tuple[list[Group], int]:
-    """The groups of all sources, and how many examples were too long.
+    """The groups of all sources, and how many examples were too long. The ranks share the tokenising.
 
     `as_in_release_1` gives the prompts, tokens and groups that a run of that release began with.
     """
-    reader, rows = _Reader(settings, prompter, as_in_release_1), list(map(rows_of, sources))
+    reader, rows = _Reader(settings, prompter, as_in_release_1, ranks, flag), list(map(rows_of, sources))
     parts = [reader.text_groups(rows)] if settings.objective == "lm" else list(map(reader.example_groups, sources))
     groups, dropped = [group for own, _ in parts for group in own], sum(count for _, count in parts)
     names, cause = ", ".join(map(str, rows)), f"longer than --max-length {settings.max_length}"
@@ -133,4 +172,4 @@ def load_groups(
         raise UserError(f"{names}: nothing to train on: all {dropped} {settings.noun} are {cause}")
     if dropped:
         log.warning("%s: dropped %d of %d %s, %s", names, dropped, dropped + count_terms(groups), settings.noun, cause)
-    return groups, dropped
+    return numbered_in_runs(groups) if settings.shuffle == "runs" else groups, dropped

@@ -15,7 +15,7 @@ from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
 from cplcore.training.costs import MOST_TOKENS, default_budget, footprint
 from cplcore.training.groups import Group, count_terms
 from cplcore.training.plan import Plan, lora_spec
-from cplcore.training.schedule import balance, endless_steps, micro_batches
+from cplcore.training.schedule import endless_steps, passes_by_rank
 from cplcore.training.settings import TrainSettings
 
 _MOST_STEPS = 1000  # a longer run is judged by these
@@ -26,8 +26,8 @@ def _passes(steps: list[list[Group]], ranks: int, budget: int) -> list[int]:
     return [
         packed_tokens(completion for group in batch for completion in group.completions)
         for groups in steps
-        for share in balance(groups, ranks)
-        for batch in micro_batches(share, budget)
+        for own in passes_by_rank(groups, ranks, budget)
+        for batch in own
     ]
 
 

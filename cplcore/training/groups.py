@@ -4,10 +4,14 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.prompts.chat import ChatTokenizer
+from cplcore.runtime.ranks import Ranks
+
+ALONE = Ranks()
 
 
 class Example(NamedTuple):
@@ -36,22 +40,31 @@ class Group:
     completions: list[Completion]
     terms: list[Term]
     tokens: int  # once packed
+    run: int | None = None  # with --shuffle runs, a number that it has in common with its neighbours
+
+    @property
+    def document(self) -> str:
+        return self.name.rpartition("#")[0]
 
 
-def _group(name: str, terms: Sequence[Term], completions: Sequence[Completion]) -> Group:
-    """The terms with those of the completions that they name."""
+def _with_own_completions(
+    terms: Sequence[Term], completions: Sequence[Completion]
+) -> tuple[list[Completion], list[Term]]:
+    """Those of the completions that the terms name, and the terms as indices into these."""
     places = {side: place for place, side in enumerate(dict.fromkeys(side for term in terms for side in term.sides))}
     own = [completions[side] for side in places]
-    terms = [term._replace(sides=tuple(places[side] for side in term.sides)) for term in terms]
-    return Group(name, own, terms, packed_tokens(own))
+    return own, [term._replace(sides=tuple(places[side] for side in term.sides)) for term in terms]
 
 
 def halves(group: Group) -> list[Group]:
     middle = len(group.terms) // 2
-    return [_group(group.name, terms, group.completions) for terms in (group.terms[:middle], group.terms[middle:])]
+    parts = (_with_own_completions(terms, group.completions) for terms in (group.terms[:middle], group.terms[middle:]))
+    return [Group(group.name, own, terms, packed_tokens(own)) for own, terms in parts]
 
 
-def _tokenised(examples: Sequence[Example], tokenizer: ChatTokenizer) -> tuple[list[Term], list[Completion]]:
+def _tokenised(
+    examples: Sequence[Example], tokenizer: ChatTokenizer, ranks: Ranks
+) -> tuple[list[Term], list[Completion]]:
     """A term for each example, and the distinct completions that the terms name."""
     places: dict[tuple[Any, str, bool], int] = {}
     terms = []
@@ -61,21 +74,29 @@ def _tokenised(examples: Sequence[Example], tokenizer: ChatTokenizer) -> tuple[l
         )
         terms.append(Term(example.kind, tuple(places.setdefault(side, len(places)) for side in sides), example.beta))
     prompts = list(dict.fromkeys(prompt for prompt, _, _ in places))
-    prompt_tokens, answer_tokens = dict(zip(prompts, tokenizer.encode_prompts(prompts), strict=True)), {}
+    prompt_tokens, answer_tokens = (
+        dict(zip(prompts, ranks.share_out(prompts, tokenizer.encode_prompts), strict=True)),
+        {},
+    )
     for cut_off in (False, True):
         answers = list(dict.fromkeys(answer for _, answer, is_cut_off in places if is_cut_off == cut_off))
-        answer_tokens[cut_off] = dict(zip(answers, tokenizer.encode_answers(answers, cut_off), strict=True))
+        encoded = ranks.share_out(answers, partial(tokenizer.encode_answers, cut_off=cut_off))
+        answer_tokens[cut_off] = dict(zip(answers, encoded, strict=True))
     return terms, [Completion(prompt_tokens[p], answer_tokens[cut_off][a]) for p, a, cut_off in places]
 
 
 def group_examples(
-    examples: Sequence[Example], tokenizer: ChatTokenizer, max_length: int, most_together: int | None = None
+    examples: Sequence[Example],
+    tokenizer: ChatTokenizer,
+    max_length: int,
+    most_together: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> tuple[list[Group], int]:
     """The groups, and the number of examples dropped for their length. No text is ever cut.
 
-    The examples of a sentence that has more than `most_together` each go alone.
+    The examples of a sentence that has more than `most_together` each go alone. All ranks must bring the same.
     """
-    terms, completions = _tokenised(examples, tokenizer)
+    terms, completions = _tokenised(examples, tokenizer, ranks)
     kept = [
         (example.sentence, term)
         for example, term in zip(examples, terms, strict=True)
@@ -84,14 +105,20 @@ def group_examples(
     sizes, members = Counter(sentence for sentence, _ in kept), defaultdict(list)
     for number, (sentence, term) in enumerate(kept):
         members[sentence, number if most_together and sizes[sentence] > most_together else None].append(term)
-    return [_group(name, own, completions) for (name, _), own in members.items()], len(examples) - len(kept)
+    parts = [_with_own_completions(own, completions) for own in members.values()]
+    tokens = ranks.share_out(parts, lambda some: [packed_tokens(own) for own, _ in some])
+    groups = [Group(name, *part, count) for (name, _), part, count in zip(members, parts, tokens, strict=True)]
+    return groups, len(examples) - len(kept)
 
 
-def group_texts(texts: Sequence[tuple[str, str]], tokenizer: ChatTokenizer, max_length: int) -> tuple[list[Group], int]:
+def group_texts(
+    texts: Sequence[tuple[str, str]], tokenizer: ChatTokenizer, max_length: int, ranks: Ranks
+) -> tuple[list[Group], int]:
     """As `group_examples`, for named plain texts, of which every token but the first is scored."""
+    encoded = ranks.share_out([text for _, text in texts], tokenizer.encode_documents)
     groups = [
         Group(name, [Completion(tokens[:1], tokens[1:])], [Term("text", (0,))], len(tokens) - 1)
-        for (name, _), tokens in zip(texts, tokenizer.encode_documents([text for _, text in texts]), strict=True)
+        for (name, _), tokens in zip(texts, encoded, strict=True)
         if len(tokens) <= max_length
     ]
     return groups, len(texts) - len(groups)

@@ -57,12 +57,11 @@ def make_plan(
     as_in_release_1: bool = False,
 ) -> Plan:
     assert settings.batch_size and settings.warmup is not None
-    groups, dropped = load_groups(sources, settings, model.prompter, as_in_release_1)
+    groups, dropped = load_groups(sources, settings, model.prompter, as_in_release_1, model.ranks)
     validation: list[Group] = []
     if held_out is not None:
-        validation, _ = load_groups(
-            [held_out], settings.model_copy(update={"mix": []}), model.prompter, as_in_release_1
-        )
+        unmixed = settings.model_copy(update={"mix": []})
+        validation, _ = load_groups([held_out], unmixed, model.prompter, as_in_release_1, model.ranks, "--valid-data")
     by_epochs = settings.epochs and settings.epochs * steps_per_epoch(groups, settings.batch_size)
     steps = min(limit for limit in (by_epochs, settings.max_steps) if limit)
     return Plan(groups, validation, settings.batch_size, steps, settings.warmup, dropped)

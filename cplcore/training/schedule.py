@@ -12,6 +12,7 @@ import numpy as np
 
 from cplcore.preference.records import KINDS
 from cplcore.training.groups import Group, count_terms, halves
+from cplcore.training.runs import balance_runs, in_runs
 
 
 def steps_per_epoch(groups: list[Group], batch_size: int) -> int:
@@ -19,17 +20,18 @@ def steps_per_epoch(groups: list[Group], batch_size: int) -> int:
 
 
 def endless_steps(groups: list[Group], batch_size: int, seed: int) -> Iterator[list[Group]]:
-    """Epoch after epoch of shuffled groups, cut where the count of examples is nearest a multiple of the batch."""
-    steps = steps_per_epoch(groups, batch_size)
-    sizes = np.array([len(group.terms) for group in groups])
+    """Epoch after epoch of shuffled runs, cut where the count of examples is nearest a multiple of the batch."""
+    steps, runs = steps_per_epoch(groups, batch_size), in_runs(groups)
     for epoch in count():
-        order = np.random.default_rng([seed, epoch]).permutation(len(groups))
-        middles = np.cumsum(sizes[order]) - sizes[order] / 2
+        order = np.random.default_rng([seed, epoch]).permutation(len(runs))
+        shuffled = [group for number in order for group in runs[number]]
+        sizes = np.array([len(group.terms) for group in shuffled])
+        middles = np.cumsum(sizes) - sizes / 2
         start = 0
         for step in range(1, steps + 1):
             nearest = int(np.searchsorted(middles, step * batch_size)) if step < steps else len(groups)
             stop = min(max(nearest, start + 1), len(groups) - (steps - step))  # no step is left empty
-            yield [groups[number] for number in order[start:stop]]
+            yield shuffled[start:stop]
             start = stop
 
 
@@ -93,3 +95,9 @@ def micro_batches(groups: list[Group], budget: int) -> list[list[Group]]:
             return batches + [batch for batch in even if batch]
         parts += max(1, parts // 16)
     return batches
+
+
+def passes_by_rank(step: list[Group], ranks: int, budget: int) -> list[list[list[Group]]]:
+    """Each rank's micro-batches."""
+    shares = balance(step, ranks) if step[0].run is None else balance_runs(step, ranks, budget)
+    return [micro_batches(share, budget) for share in shares]

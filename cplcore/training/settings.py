@@ -23,7 +23,9 @@ class StepSettings(Settings):
     weight_decay: Factor = option(0.0, "AdamW's weight decay", ge=0)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm", gt=0)
     seed: int = option(0, "seeds the adapter and the order of the data", ge=0, lt=2**63)
-    shuffle: Literal["sentences", "pairs"] = option("sentences", "keep a sentence's pairs in one step, or not")
+    shuffle: Literal["sentences", "pairs", "runs"] = option(
+        "sentences", "what is shuffled: sentences with all their pairs, single pairs, or runs of consecutive sentences"
+    )
     max_length: Count = option(2048, "drop an example whose prompt and answer have more tokens", ge=2)
     lora_rank: int = option(16, "0 trains all weights, sharded by FSDP2", ge=0, le=2**16)
     lora_alpha: Factor = option(32.0, "the update is scaled by alpha / rank", gt=0)

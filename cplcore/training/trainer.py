@@ -20,7 +20,7 @@ from cplcore.training.losses.base import PairLoss
 from cplcore.training.objective import TOTALS_SHAPE, MicroBatch, StepObjective
 from cplcore.training.parallel import Replicated, Sharded, Spread
 from cplcore.training.plan import lora_spec
-from cplcore.training.schedule import balance, micro_batches
+from cplcore.training.schedule import passes_by_rank
 from cplcore.training.settings import TrainSettings
 
 _TOTALS = math.prod(TOTALS_SHAPE)
@@ -58,7 +58,7 @@ class Trainer:
     def prepare(self, groups: list[Group]) -> Step:
         """The host's work for a step. The loop does it while the device is busy with the step before."""
         objective = StepObjective(groups, self.settings, self.pair_loss)
-        plans = [micro_batches(share, self.budget) for share in balance(groups, self.ranks.size)]
+        plans = passes_by_rank(groups, self.ranks.size, self.budget)
         own = plans[self.ranks.rank]
         missing = max(map(len, plans)) - len(own) if self.spread.in_lockstep else 0
         smallest = [min((group for plan in plans for batch in plan for group in batch), key=lambda group: group.tokens)]

@@ -55,8 +55,9 @@ def test_a_profile_is_of_the_users_own_steps_and_changes_nothing(cpl, job, tmp_p
     assert not (tmp_path / "plain/profile").exists()
 
 
-def test_a_dry_run_needs_no_weights_writes_nothing_and_foretells_the_run(cpl, job, tmp_path):
-    job = job | {"micro_batch_tokens": 400, "out": tmp_path / "out"}
+@pytest.mark.parametrize("shuffle", ["sentences", "runs"])
+def test_a_dry_run_needs_no_weights_writes_nothing_and_foretells_the_run(cpl, job, tmp_path, shuffle):
+    job = job | {"shuffle": shuffle, "micro_batch_tokens": 400, "out": tmp_path / "out"}
     bare = shutil.copytree(job["model"], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     printed = cpl("train", **job | {"model": bare}, dry_run=True).out
     assert not (tmp_path / "out").exists()

@@ -71,6 +71,7 @@ VARIATIONS = {
     "one sentence a micro-batch": ({"micro_batch_tokens": 1}, PAIRS, {}),
     "checkpointing": ({"activation_checkpointing": True}, PAIRS, {}),
     "single pairs": ({"shuffle": "pairs"}, PAIRS, {}),
+    "runs": ({"shuffle": "runs"}, PAIRS, {}),
     "summed nll": ({"nll": "sum", "beta": 0.03}, PAIRS, {"nll": "sum", "beta": 0.03}),
     "no nll": ({"nll": "none"}, PAIRS, {"nll": "none"}),
     "weights": ({"weight_ctx": 0.5, "weight_cross_best": 3}, PAIRS, {"weights": {"ctx": 0.5, "cross-best": 3}}),

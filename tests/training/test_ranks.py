@@ -8,6 +8,7 @@ import pytest
 
 from tests.commands import ROOT, finish, flags, start, write_jsonl
 from tests.oracle import example_pairs
+from tests.tiny_models import DEMO
 from tests.training.runs import assert_equal_to_rounding, figures
 
 slow = pytest.mark.slow
@@ -25,6 +26,15 @@ def test_losses_and_weights_equal_one_ranks(cpl, job, tmp_path, ranks, lora_rank
     assert_equal_to_rounding(tmp_path / "many", tmp_path / "one")
     pairs = [line["pairs"] for line in figures(tmp_path / "many")]
     assert sum(pairs) == 2 * 25 and min(pairs) <= 4
+
+
+@slow
+def test_runs_with_strides_equal_one_ranks(cpl, job, tmp_path):
+    job = job | {"objective": "sft", "data": DEMO["sft"], "src_lang": "en", "tgt_lang": "fr", "batch_size": 20}
+    job |= {"context_tokens": 20, "context_stride": 60, "shuffle": "runs", "valid_data": DEMO["test"]}
+    cpl("train", **job, out=tmp_path / "one")
+    finish(start("train", ranks=2, **job, micro_batch_tokens=500, out=tmp_path / "many"))
+    assert_equal_to_rounding(tmp_path / "many", tmp_path / "one")
 
 
 @slow

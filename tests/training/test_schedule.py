@@ -75,3 +75,9 @@ def test_the_rate_is_transformers_schedule_without_its_step_at_zero(schedule, to
     expected = [step / rising if step <= rising else theirs(step - 1) for step in range(1, total + 1)]
     ours = [learning_rate(step, total, 1.0, warmup, schedule) for step in range(1, total + 1)]
     assert ours == pytest.approx(expected) and min(ours) > 0
+
+
+def test_the_steps_are_those_that_stored_runs_began_with():
+    groups = make_groups((1 + n % 3, 1) for n in range(9))
+    steps = ["".join(group.name for group in step) for step in islice(endless_steps(groups, 6, 3), 6)]
+    assert steps == ["702", "146", "538", "51", "240", "7863"]
