@@ -239,6 +239,17 @@ def test_the_paragraph_recipe_on_a_corpus_that_is_downloaded_once(cpl, tiny, tmp
     )
 
 
+def test_the_fast_recipe_keeps_its_window_through_every_stage(cpl, tiny, tmp_path, corpus_url):
+    out = tmp_path / "out"
+    changes = [*shrunk(tiny, corpus_url[0]), "max_steps=1", "metric=chrf", 'metrics=["chrf"]']
+    cpl("run", "cpl-fast", set=changes, out=out)
+    assert len(scores(out)) == 4 and not json.loads((out / "scores.json").read_text()).get("published")
+    stages = ("sft", "cpl", "sample", "eval-sft", "eval-cpl")
+    settings = [json.loads((out / stage / "run.json").read_text())["settings"] for stage in stages]
+    assert [own["context_stride"] for own in settings] == [256] * 5
+    assert [own["shuffle"] for own in settings[:2]] == ["runs"] * 2
+
+
 @pytest.mark.slow
 def test_the_low_resource_recipe(cpl, tiny, tmp_path):
     files = {"target_text": "ref", "source_text": "src"} | {
