@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from benchmarks import models
+from benchmarks import models, window
 from benchmarks.training import workload
 from cplcore.model.config import ModelConfig
 from cplcore.model.weights import empty_decoder
-from tests.commands import ROOT, shared
-from tests.tiny_models import SMOLLM
+from tests.commands import ROOT, flags, read_jsonl, shared
+from tests.tiny_models import DEMO, SMOLLM
 
 
 def run_benchmark(words, tmp_path):
@@ -45,6 +45,26 @@ def test_the_built_in_workload_is_like_the_real_one():
 def test_a_slice_has_the_whole_files_token_ratio():
     everything = workload.from_file(shared("cpl-wmt22/pairs.jsonl"), SMOLLM)
     assert workload.describe(workload.typical_slice(everything, 12))["token_ratio"] == pytest.approx(2.6, abs=0.05)
+
+
+def test_prefill_is_counted_in_sorted_passes_within_the_budget():
+    prompts = [[1, 2, 3, 5], [7, 8], [1, 2, 3, 4], [1, 2, 6]]
+    assert [window.prefill_tokens(prompts, budget) for budget in (1, 5, 6, 99)] == [13, 10, 8, 8]
+
+
+def test_the_window_benchmark_counts_what_training_feeds(cpl, tiny, tmp_path, monkeypatch):
+    for side in ("src", "ref"):
+        (tmp_path / side).write_text("<d>\n" + "".join(row[side] + "\n" for row in read_jsonl(DEMO["sft"])))
+    shared_options = {"data": tmp_path / "src", "ref": tmp_path / "ref", "src_lang": "en", "tgt_lang": "fr"}
+    shared_options |= {"context_stride": 256, "micro_batch_tokens": 1500, "batch_size": 30}
+    own = {"tokenizer": tiny(), "out": tmp_path / "result.json"}
+    monkeypatch.setattr(sys, "argv", ["window", *flags(shared_options | own)])
+    window.main()
+    cpl("train", objective="sft", model=tiny(), shuffle="runs", **shared_options, out=tmp_path / "sft")
+    fed = sum(line["tokens"] for line in read_jsonl(tmp_path / "sft/metrics.jsonl"))
+    result = json.loads(own["out"].read_text())
+    assert result["tokens"]["strides and runs"]["SFT, ranks: 1"] == fed
+    assert result["of_the_papers"]["SFT, ranks: 1"] < 0.7
 
 
 @pytest.mark.slow

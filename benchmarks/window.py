@@ -1,0 +1,129 @@
+"""The tokens that the strided window and --shuffle runs save, counted beside the paper's window. Nothing is timed."""
+
+import argparse
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.harness import write_json
+from cpl_kernels import pack_sequences
+from cpl_kernels.layers import count_rows
+from cplcore.corpus.corpus import Corpus, Sentence, read_corpus
+from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.model.packing import packed_tokens
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.settings import CONDITIONS, Condition, PromptSettings
+from cplcore.prompts.wording import Prompter
+from cplcore.training.examples import load_groups
+from cplcore.training.schedule import endless_steps, passes_by_rank, steps_per_epoch
+from cplcore.training.settings import TrainSettings
+
+TARGETS = {"SFT": 0.7, "prefill": 0.4}
+
+
+def sft_tokens(
+    corpora: list[Corpus], prompter: Prompter, shuffle: str, batch_size: int, world_sizes: Sequence[int], budget: int
+) -> dict[str, int]:
+    """An epoch under both conditions, in the trainer's own steps and passes. A step waits for its fullest rank."""
+    groups, _ = load_groups(corpora, TrainSettings.checked({"objective": "sft", "shuffle": shuffle}), prompter)
+    steps = list(islice(endless_steps(groups, batch_size, 0), steps_per_epoch(groups, batch_size)))
+    counts = {}
+    for ranks in world_sizes:
+        loads = [
+            [
+                sum(packed_tokens(completion for group in batch for completion in group.completions) for batch in own)
+                for own in passes_by_rank(step, ranks, budget)
+            ]
+            for step in steps
+        ]
+        counts[f"SFT, ranks: {ranks}"] = sum(map(sum, loads))
+        if ranks > 1:
+            counts[f"SFT, the fullest of {ranks} ranks, times {ranks}"] = ranks * sum(map(max, loads))
+    return counts
+
+
+def prefill_tokens(prompts: list[list[int]], budget: int) -> int:
+    """Sorted by their tokens, and cut into passes that each hold as many as fit the budget once packed."""
+    total, batch, rows = 0, list[list[int]](), 0
+    for prompt in sorted(prompts):
+        # In this order, no earlier prompt shares more with it than the last one.
+        added = count_rows([batch[-1], prompt]) - len(batch[-1]) if batch else len(prompt)
+        if batch and rows + added > budget:
+            total += len(pack_sequences(batch).tokens)
+            batch, rows, added = [], 0, len(prompt)
+        batch.append(prompt)
+        rows += added
+    return total + len(pack_sequences(batch).tokens)
+
+
+def _prompts(sentences: list[Sentence], prompter: Prompter, condition: Condition) -> list[list[int]]:
+    texts = [prompter.prompt(sentence, condition) for sentence in sentences]
+    return [prompt.tolist() for prompt in prompter.tokenizer.encode_prompts(texts)]
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    languages = {"src_lang": arguments.src_lang, "tgt_lang": arguments.tgt_lang}
+    corpora = [read_corpus(data, ref=ref, **languages) for data, ref in zip(arguments.data, arguments.ref, strict=True)]
+    sentences = [sentence for corpus in corpora for sentence in corpus.complete_sentences()]
+    tokenizer, budget = ChatTokenizer(local_folder(arguments.tokenizer, SMALL_FILES)), arguments.micro_batch_tokens
+    layouts = {
+        "paper": (0, "sentences"),
+        "strides": (arguments.context_stride, "sentences"),
+        "strides and runs": (arguments.context_stride, "runs"),
+    }
+    tokens = {}
+    for name, (stride, shuffle) in layouts.items():
+        prompter = Prompter(PromptSettings.checked(languages | {"context_stride": stride}), tokenizer)
+        sent, ctx = (_prompts(sentences, prompter, condition) for condition in CONDITIONS)
+        tokens[name] = sft_tokens(corpora, prompter, shuffle, arguments.batch_size, arguments.ranks, budget) | {
+            "prefill": prefill_tokens(sent + ctx, budget),
+            "prefill, ctx alone": prefill_tokens(ctx, budget),
+            "prompts, unpacked": sum(map(len, sent + ctx)),
+        }
+    # No stride does better than a start that never moves, with all prompts in one pass.
+    unmoved = Prompter(PromptSettings.checked(languages | {"context_stride": 2**62}), tokenizer)
+    floor = count_rows(prompt for condition in CONDITIONS for prompt in _prompts(sentences, unmoved, condition))
+    return {
+        "data": [path.name for path in arguments.data],
+        "tokenizer": Path(arguments.tokenizer).name,
+        **{name: getattr(arguments, name) for name in ("context_stride", "batch_size", "micro_batch_tokens")},
+        "sentences": len(sentences),
+        "documents": len({sentence.document for sentence in sentences}),
+        "tokens": tokens,
+        "of_the_papers": {row: count / tokens["paper"][row] for row, count in tokens["strides and runs"].items()},
+        "least_prefill_of_the_papers": floor / tokens["paper"]["prefill"],
+        "targets": TARGETS,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, nargs="+", required=True, help="source files with documents")
+    add("--ref", type=Path, nargs="+", required=True, help="a reference file for each")
+    add("--src-lang", default="en")
+    add("--tgt-lang", default="de")
+    add("--tokenizer", default="Qwen/Qwen3-8B", help="a checkpoint; its weights are not read")
+    add("--context-stride", type=int, default=256)
+    add("--batch-size", type=int, default=256, help="examples a step")
+    add("--micro-batch-tokens", type=int, default=4096, help="packed tokens a pass, in SFT and in prefill")
+    add("--ranks", type=int, nargs="+", default=[1, 8])
+    add("--out", type=Path, default="runs/benchmarks/window.json")
+    arguments = parser.parse_args()
+    if len(arguments.data) != len(arguments.ref):
+        parser.error("--ref needs one file for each of --data")
+    write_json(arguments.out, result := measure(arguments))
+    rows = [
+        [row, *(own[row] / result["sentences"] for own in result["tokens"].values()), ratio]
+        for row, ratio in result["of_the_papers"].items()
+    ]
+    print(tabulate(rows, ["tokens a sentence", *result["tokens"], "ratio"], floatfmt=["", ".0f", ".0f", ".0f", ".3f"]))
+    print(f"the least prefill that any stride could give: {result['least_prefill_of_the_papers']:.3f}")
+    print("targets: at most", ", ".join(f"{ratio} for {name}" for name, ratio in TARGETS.items()))
+
+
+if __name__ == "__main__":
+    main()
