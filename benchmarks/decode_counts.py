@@ -18,7 +18,7 @@ from cpl_kernels import layers
 from cpl_kernels._listing import tile_queries
 from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache
-from cplcore.decoding.engine import GPU_PACE
+from cplcore.decoding.engine import GPU_PACE, Pace
 from cplcore.decoding.outputs import Lanes, Request
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE, Task, expected_rows
 from cplcore.model.config import ModelConfig
@@ -67,24 +67,21 @@ def rows_read(listing: layers.Listing, group: int) -> int:
     return int((listing.shared * (listing.lane % tile == 0) + listing.positions - listing.shared + 1).sum())
 
 
-def count_work(requests: list[Request], group: int) -> Counter[str]:
-    """The engine at a GPU's pace, with a model that has no weights to speak of. Each output runs to its limit."""
+def count_work(requests: list[Request], group: int = 1, pace: Pace = GPU_PACE) -> Counter[str]:
+    """The engine's own passes, with nothing computed in them. Each output runs to its limit."""
     shape = models.SHAPES["tiny"] | {"num_hidden_layers": 1, "vocab_size": 2}
-    engine, counted = engine_for(models.random_model(shape, torch.device("cpu"), torch.float32), 2**30), Counter[str]()
-    engine.pace, forward = GPU_PACE, engine.model.forward
+    model, counted = models.random_model(shape, torch.device("cpu"), torch.float32), Counter[str]()
+    engine = engine_for(model, 2**30)
+    engine.pace = pace
 
-    def count_rows(tokens: torch.Tensor, *rest: Any) -> torch.Tensor:
-        counted["rows"] += len(tokens)
-        return forward(tokens % 2, *rest)
+    def forward(tokens: torch.Tensor, _: torch.Tensor, __: Any, rows: torch.Tensor | None = None) -> torch.Tensor:
+        counted["steps" if rows is None else "prefill"] += len(tokens)
+        return torch.zeros(len(tokens) if rows is None else 0, model.config.hidden_size)
 
-    def count_reads(q: torch.Tensor, _: torch.Tensor, listing: layers.Listing, __: str) -> torch.Tensor:
+    def extending(_: KeyValueCache, listing: layers.Listing, __: str) -> None:
         counted["read"] += rows_read(listing, group)
-        return q
 
-    with (
-        patch.object(engine.model, "forward", count_rows),
-        patch("cplcore.decoding.cache.decode_attention", count_reads),
-    ):
+    with patch.object(model, "forward", forward), patch.object(KeyValueCache, "extending", extending):
         for number, outputs in engine.generate(requests):
             shared, steps = len(requests[number].prompt) - 1, len(outputs[0].tokens)
             counted["live"] += shared * steps + len(outputs) * steps * (steps + 1) // 2
@@ -97,7 +94,8 @@ def measure_work(tasks: list[Task], lengths: list[int], group: int, ranks: int) 
     forced = [task.request._replace(limit=length) for task, length in zip(tasks, lengths, strict=True)]
 
     def slowest(shares: list[list[int]]) -> float:
-        rows = [count_work([forced[number] for number in share], group)["rows"] for share in shares]
+        counts = [count_work([forced[number] for number in share]) for share in shares]
+        rows = [own["prefill"] + own["steps"] for own in counts]
         return max(rows) * ranks / sum(rows)
 
     whole = count_work(forced, group)

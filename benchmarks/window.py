@@ -8,13 +8,15 @@ from typing import Any
 
 from tabulate import tabulate
 
+from benchmarks.decode_counts import count_work
 from benchmarks.harness import write_json
-from cpl_kernels import pack_sequences
 from cpl_kernels.layers import count_rows
 from cplcore.corpus.corpus import Corpus, Sentence, read_corpus
+from cplcore.decoding.engine import GPU_PACE
+from cplcore.decoding.outputs import Request
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import packed_tokens
-from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.chat import ChatTokenizer, Tokens
 from cplcore.prompts.settings import CONDITIONS, Condition, PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.training.examples import load_groups
@@ -45,23 +47,14 @@ def sft_tokens(
     return counts
 
 
-def prefill_tokens(prompts: list[list[int]], budget: int) -> int:
-    """Sorted by their tokens, and cut into passes that each hold as many as fit the budget once packed."""
-    total, batch, rows = 0, list[list[int]](), 0
-    for prompt in sorted(prompts):
-        # In this order, no earlier prompt shares more with it than the last one.
-        added = count_rows([batch[-1], prompt]) - len(batch[-1]) if batch else len(prompt)
-        if batch and rows + added > budget:
-            total += len(pack_sequences(batch).tokens)
-            batch, rows, added = [], 0, len(prompt)
-        batch.append(prompt)
-        rows += added
-    return total + len(pack_sequences(batch).tokens)
+def prefill_tokens(prompts: list[Tokens], budget: int) -> int:
+    """In the engine's own passes."""
+    requests = [Request(prompt, 1, [None]) for prompt in prompts]
+    return count_work(requests, pace=GPU_PACE._replace(prefill_rows=budget))["prefill"]
 
 
-def _prompts(sentences: list[Sentence], prompter: Prompter, condition: Condition) -> list[list[int]]:
-    texts = [prompter.prompt(sentence, condition) for sentence in sentences]
-    return [prompt.tolist() for prompt in prompter.tokenizer.encode_prompts(texts)]
+def _prompts(sentences: list[Sentence], prompter: Prompter, condition: Condition) -> list[Tokens]:
+    return prompter.tokenizer.encode_prompts([prompter.prompt(sentence, condition) for sentence in sentences])
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -85,7 +78,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         }
     # No stride does better than a start that never moves, with all prompts in one pass.
     unmoved = Prompter(PromptSettings.checked(languages | {"context_stride": 2**62}), tokenizer)
-    floor = count_rows(prompt for condition in CONDITIONS for prompt in _prompts(sentences, unmoved, condition))
+    floor = count_rows(prompt[:-1] for own in CONDITIONS for prompt in _prompts(sentences, unmoved, own))
     return {
         "data": [path.name for path in arguments.data],
         "tokenizer": Path(arguments.tokenizer).name,

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from benchmarks import models, window
@@ -48,8 +49,8 @@ def test_a_slice_has_the_whole_files_token_ratio():
 
 
 def test_prefill_is_counted_in_sorted_passes_within_the_budget():
-    prompts = [[1, 2, 3, 5], [7, 8], [1, 2, 3, 4], [1, 2, 6]]
-    assert [window.prefill_tokens(prompts, budget) for budget in (1, 5, 6, 99)] == [13, 10, 8, 8]
+    prompts = [np.array([*own, 0], np.int32) for own in ([1, 2, 3, 5], [7, 8], [1, 2, 3, 4], [1, 2, 6])]
+    assert [window.prefill_tokens(prompts, budget) for budget in (1, 7, 99)] == [13, 10, 8]
 
 
 def test_the_window_benchmark_counts_what_training_feeds(cpl, tiny, tmp_path, monkeypatch):

@@ -90,7 +90,7 @@ class Engine:
             request = requests[number]
             if len(request.seeds) > room or request.rows(self.pace.burst) > cache.free:
                 break
-            if not passes or packed >= self.pace.prefill_rows:
+            if not passes or packed + unshared > self.pace.prefill_rows:
                 passes.append([])
                 packed, unshared = 0, len(request.prompt)
             passes[-1].append(Lanes(number, request, cache, self.pace.burst))

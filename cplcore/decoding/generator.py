@@ -69,7 +69,7 @@ class Generator:
     def require_same_texts(self, sentences: Sequence[Sentence]) -> None:
         """Before the ranks share out the writing of the prompts."""
         if self.model.ranks.size > 1:
-            documents = list({id(sentence.document): sentence.document for sentence in sentences}.values())
+            documents = list(dict.fromkeys(sentence.document for sentence in sentences))
             texts = documents, [sentence.name for sentence in sentences], self.model.prompting.model_dump(mode="json")
             self.model.ranks.require_same([("the corpus or its prompts", digest(texts))])
 

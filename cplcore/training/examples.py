@@ -52,14 +52,8 @@ class _Reader:
         """Before the ranks share out work on them. Afterwards all would hold one mixture, and seem to agree."""
         if self.ranks.size > 1:
             settings, summary = self.settings, hashlib.sha256()
-            how = (
-                self.prompter.settings,
-                self.as_in_release_1,
-                settings.max_length,
-                settings.batch_size,
-                settings.shuffle,
-            )
-            for item in chain(how, items):
+            grouping = settings.max_length, settings.batch_size, settings.shuffle
+            for item in chain([self.prompter.settings, self.as_in_release_1, grouping], items):
                 summary.update(repr(item).encode())
             self.ranks.require_same([(self.flag, summary.hexdigest())])
 

@@ -74,10 +74,8 @@ def _tokenised(
         )
         terms.append(Term(example.kind, tuple(places.setdefault(side, len(places)) for side in sides), example.beta))
     prompts = list(dict.fromkeys(prompt for prompt, _, _ in places))
-    prompt_tokens, answer_tokens = (
-        dict(zip(prompts, ranks.share_out(prompts, tokenizer.encode_prompts), strict=True)),
-        {},
-    )
+    prompt_tokens = dict(zip(prompts, ranks.share_out(prompts, tokenizer.encode_prompts), strict=True))
+    answer_tokens = {}
     for cut_off in (False, True):
         answers = list(dict.fromkeys(answer for _, answer, is_cut_off in places if is_cut_off == cut_off))
         encoded = ranks.share_out(answers, partial(tokenizer.encode_answers, cut_off=cut_off))

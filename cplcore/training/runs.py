@@ -43,9 +43,8 @@ def numbered_in_runs(groups: list[Group]) -> list[Group]:
     numbered: list[Group] = []
     first = 0
     for group, moves in zip(groups, _context_moves(groups), strict=True):
-        if group.document != groups[first].document or len(numbered) - first >= (
-            SHORTEST_RUN if moves else LONGEST_RUN
-        ):
+        is_long_enough = len(numbered) - first >= (SHORTEST_RUN if moves else LONGEST_RUN)
+        if is_long_enough or group.document != groups[first].document:
             first = len(numbered)
         numbered.append(replace(group, run=first))
     return numbered

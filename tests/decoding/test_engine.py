@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cpl_kernels.layers import can_pack
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.decoding.cache import KeyValueCache, bytes_per_row
@@ -234,3 +235,13 @@ def test_a_prompt_too_long_for_the_cache_comes_last_and_names_the_option(cpl, ti
     printed = cpl("translate", **job, out=tmp_path / "tight.txt").err
     assert "10 of 12 were already done" in printed and printed.count("too long for the cache") == 1
     assert (tmp_path / "tight.txt").read_text() == (tmp_path / "roomy.txt").read_text()
+
+
+def test_packed_weights_are_dropped_so_that_a_change_shows(tiny):
+    engine, seen = make_generator(tiny("llama")).engine(), []
+    batch, projection = [Request(np.arange(9, dtype=np.int32), 6, [None] * 3)], engine.model.layers[0].down
+    with projection.register_forward_pre_hook(lambda module, _: seen.append(module.packed is not None)):
+        before = generate(engine, batch)
+    assert set(seen) == {can_pack(projection.weight)} and projection.packed is None
+    projection.weight.mul_(-9)
+    assert generate(engine, batch) != before
