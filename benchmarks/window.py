@@ -11,7 +11,8 @@ from tabulate import tabulate
 from benchmarks.decode_counts import count_work
 from benchmarks.harness import write_json
 from cpl_kernels.layers import count_rows
-from cplcore.corpus.corpus import Corpus, Sentence, read_corpus
+from cplcore.corpus.corpus import Corpus, Sentence
+from cplcore.corpus.reading import read_corpus
 from cplcore.decoding.engine import GPU_PACE
 from cplcore.decoding.outputs import Request
 from cplcore.model.hub import SMALL_FILES, local_folder

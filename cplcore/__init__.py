@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers, which take `X as X` for an export
     from cplcore.cli.job import join_ranks as join_ranks
-    from cplcore.corpus.corpus import read_corpus as read_corpus
+    from cplcore.corpus.reading import read_corpus as read_corpus
     from cplcore.decoding.translator import Translator as Translator
     from cplcore.evaluation.evaluate import evaluate as evaluate
     from cplcore.evaluation.scoring import score as score
@@ -23,7 +23,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "join_ranks": "cli.job",
-    "read_corpus": "corpus.corpus",
+    "read_corpus": "corpus.reading",
     "Translator": "decoding.translator",
     "translate": "evaluation.translating",
     "evaluate": "evaluation.evaluate",

@@ -8,8 +8,8 @@ from pathlib import Path
 from cplcore.cli.download import fetch, is_url
 from cplcore.cli.job import LockedFolder
 from cplcore.cli.options import CorpusOptions
-from cplcore.corpus.corpus import read_segments
 from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.reading import read_segments
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.corpus.split import CorpusCounts, count_leaks, split_corpus
 from cplcore.runtime.errors import UserError, log

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cplcore.cli.job import join_ranks, lock_folder, open_model, require_no_input, require_same_inputs
 from cplcore.cli.options import TranslateOptions
-from cplcore.corpus.corpus import as_corpus
+from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.settings import TranslateSettings
 from cplcore.evaluation.translating import journal_folder, translate

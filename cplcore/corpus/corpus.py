@@ -1,20 +1,13 @@
 """A corpus as sentences that know their place in their document."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
-from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
-from cplcore.corpus.formats.json_rows import read_json_corpus
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.kinds import file_kind
-from cplcore.corpus.languages import require_language, same_language
+from cplcore.corpus.formats.segment import Direction, Fields, Segment
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.settings import StrPath
@@ -35,6 +28,16 @@ class Sentence:
     ref: str | None
     document: Document = field(repr=False, compare=False)
     line: int | None = None
+    direction: Direction = field(default=Direction(), repr=False)
+    fields: Fields = field(default_factory=Fields, repr=False, compare=False)
+
+    @property
+    def src_lang(self) -> str | None:
+        return self.direction.src_lang
+
+    @property
+    def tgt_lang(self) -> str | None:
+        return self.direction.tgt_lang
 
     def preceding(self) -> Iterator[Segment]:
         """The document's earlier segments that have a source, nearest first."""
@@ -55,7 +58,7 @@ class Sentence:
         return f"{self.doc or ''}#{self.index}"
 
 
-def _with_distinct_ids(segments: Iterable[Segment]) -> Iterator[Segment]:
+def with_distinct_ids(segments: Iterable[Segment]) -> Iterator[Segment]:
     """An id that comes back after another document names a new one, `id~2`: its rows are not one running text."""
     uses: Counter[str] = Counter()
     warned = False
@@ -75,9 +78,12 @@ def _with_distinct_ids(segments: Iterable[Segment]) -> Iterator[Segment]:
 
 def place_in_documents(segments: Iterable[Segment]) -> list[Sentence]:
     sentences = []
-    for doc, rows in groupby(_with_distinct_ids(segments), key=attrgetter("doc")):
+    for doc, rows in groupby(with_distinct_ids(segments), key=attrgetter("doc")):
         document = Document(rows)
-        sentences += [Sentence(doc, index, row.src, row.ref, document, row.line) for index, row in enumerate(document)]
+        sentences += [
+            Sentence(doc, index, row.src, row.ref, document, row.line, row.direction, row.fields)
+            for index, row in enumerate(document)
+        ]
     return sentences
 
 
@@ -105,8 +111,12 @@ class Corpus(list[Sentence]):
         """A slice still knows its files and languages."""
         if not isinstance(place, slice):
             return super().__getitem__(place)
-        part = Corpus(super().__getitem__(place), self.files)
-        part._first_length = self._first_length
+        return self.with_sentences(super().__getitem__(place))
+
+    def with_sentences(self, sentences: Iterable[Sentence]) -> "Corpus":
+        part = Corpus(sentences, self.files)
+        part.name, part._first_length = self.name, self._first_length
+        part.further_references = self.further_references if part.is_whole else []
         return part
 
     @property
@@ -137,67 +147,6 @@ def no_references(name: object) -> UserError:
         f"{name}: the corpus has no reference translations; give them with --ref, "
         "or in a table as a column named ref or after --tgt-lang"
     )
-
-
-def _check_options(path: Path, kind: str, files: CorpusFiles) -> None:
-    if not FORMATS.get(kind, Format()).reader:
-        raise UserError(f"{path} is {kind}, which is not read as a corpus; save its texts one a line, or as a table")
-    if kind in (XML, SGML) and files.ref and (other := file_kind(files.ref)) not in (XML, SGML):
-        raise UserError(f"{path} is {kind}, so --ref must be too; {files.ref} is {other}")
-    if kind != TEXT and (files.docs or (files.ref and kind not in (XML, SGML))):
-        raise UserError(f"{path} is {kind}, but {'--docs' if files.docs else '--ref'} goes with a plain source file")
-    if files.columns and (files.ref or files.docs or kind in (XML, SGML, TMX)):
-        raise UserError(f"{path} is {kind}, which has no columns; leave out --columns")
-
-
-def read_segments(files: CorpusFiles) -> Iterator[Segment]:
-    """The corpus row by row, without holding it in memory."""
-    path = files.data
-    assert path
-    for file in filter(None, (path, files.ref, files.docs)):
-        if file.exists() and not (file.is_file() or file.is_dir()):
-            raise UserError(f"{file} is a pipe or a device, but must be read more than once; save it to a file")
-    for language in files.languages.values():
-        require_language(language)
-    _check_options(path, kind := file_kind(path), files)
-    return _with_distinct_ids(resolve_name(f"cplcore.corpus.formats.{FORMATS[kind].reader}")(path, files))
-
-
-def _sentences(items: InMemory, files: CorpusFiles) -> list[Sentence]:
-    if all(isinstance(item, Sentence) for item in items):
-        return items
-    rows = InMemory({"doc": "1", "src": item} if isinstance(item, str) else item for item in items)
-    return place_in_documents(read_json_corpus(rows, files))
-
-
-def as_corpus(data: "Data", languages: dict[str, Any]) -> Corpus:
-    """`languages` count where `data` names none."""
-    if isinstance(data, Corpus) and data:
-        for key, own in data.files.languages.items():
-            if not same_language(own, languages.get(key, own)):
-                raise UserError(f"{data.name} was read with {key} {own}, but here it is {languages[key]}")
-        return data
-    if isinstance(data, CorpusFiles):
-        return read_corpus(**data.with_defaults(languages).given(CorpusFiles))
-    return read_corpus(data, **languages)
-
-
-def read_corpus(data: StrPath | Iterable[Any], **options: Any) -> Corpus:
-    """A file in any format; or dicts with `src`, `ref` and `doc`; or the sentences of one document.
-
-    `options` are `ref`, `docs`, `src_lang`, `tgt_lang`, `columns` and `quoted`.
-    """
-    if isinstance(data, str | os.PathLike):
-        files = CorpusFiles.checked(options | {"data": Path(data)})
-        corpus = Corpus(place_in_documents(read_segments(files)), files)
-    else:
-        files = CorpusFiles.checked(options)
-        if files.ref or files.docs:
-            raise UserError("`ref` and `docs` name files, and go with a source file")
-        corpus = Corpus(_sentences(InMemory(data), files), files)
-    if not corpus:
-        raise UserError(f"{corpus.name}: the corpus is empty")
-    return corpus
 
 
 Data = StrPath | CorpusFiles | Iterable[Any]  # a file, several that make one corpus, or items in memory

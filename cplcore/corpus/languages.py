@@ -46,6 +46,11 @@ def require_language(spelling: str) -> Language:
     return language
 
 
+def is_well_known(spelling: str) -> bool:
+    """Whether it is a language with a two-letter code. Most three-letter words are some language's code."""
+    return (language := find_language(spelling)) is not None and len(str(language.language)) == 2
+
+
 def same_language(found: str, wanted: str) -> bool:
     """Whether a label in a file names the language of an option. zh is zh-TW, but zh-CN is not."""
     label, option = find_language(found), require_language(wanted)
@@ -60,6 +65,7 @@ def language_code(spelling: str) -> str:
     return str(require_language(spelling).language)
 
 
+@lru_cache(maxsize=4096)
 def language_name(spelling: str) -> str:
     """The English name, as prompts have it: with no region, and with the script only where it is not the usual one."""
     language = require_language(spelling)

@@ -5,14 +5,21 @@ from typing import Any
 
 from pydantic import field_validator
 
+from cplcore.corpus.formats.segment import Direction
 from cplcore.runtime.settings import File, Settings, option
 
 
 class Languages(Settings):
     """Languages"""
 
-    src_lang: str | None = option(None, "source language, as a code or a name")
-    tgt_lang: str | None = option(None, "target language, as a code or a name")
+    src_lang: str | None = option(None, "source language, as a code or a name; selects rows that name theirs")
+    tgt_lang: str | None = option(None, "target language, likewise (default: as the corpus says)")
+
+    @field_validator("src_lang", "tgt_lang")
+    @classmethod
+    def _empty_is_none(cls, language: str | None) -> str | None:
+        """So that a flag can set aside the language that an adapter recorded."""
+        return language or None
 
     def _check(self) -> None:
         if self.src_lang and self.tgt_lang:
@@ -25,6 +32,10 @@ class Languages(Settings):
         """Those that are known, as defaults for other settings."""
         return self.model_dump(include=set(Languages.model_fields), exclude_none=True)
 
+    @property
+    def direction(self) -> Direction:
+        return Direction(self.src_lang, self.tgt_lang)
+
 
 class CorpusFiles(Languages):
     """The corpus"""
@@ -36,6 +47,7 @@ class CorpusFiles(Languages):
         None, "a table's columns or JSON's keys, as SRC,REF or SRC,REF,DOC; by number, from 1, if there is no header"
     )
     quoted: bool | None = option(None, "whether a table's quote marks are cell quoting (default: as they look)")
+    both_directions: bool = option(False, "follow each document with its reverse")
 
     @field_validator("columns")
     @classmethod

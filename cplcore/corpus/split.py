@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations, groupby
 from operator import attrgetter
 
-from cplcore.corpus.corpus import no_references, read_segments
+from cplcore.corpus.corpus import no_references
 from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.reading import read_segments
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 

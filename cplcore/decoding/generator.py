@@ -44,7 +44,6 @@ class Generator:
     def __init__(self, model: Model, settings: DecodeSettings, sampling: Sampling | None = None) -> None:
         self.model, self.settings, self.sampling = model, settings, sampling or Sampling()
         self.tokenizer, self.prompter = model.tokenizer, model.prompter
-        _ = self.prompter.languages  # so that a missing one is named before any work
         self._fallbacks: dict[str, str] = {}
 
     def engine(self) -> Engine:

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data, as_corpus
+from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
@@ -90,7 +91,7 @@ def evaluate(
     settings = EvaluateSettings.checked(options).with_defaults(model.prompting.languages)
     with OutFolder.of(out, "eval", model.ranks) as folder:
         test_sets = {
-            name.removesuffix(".json"): read_contrastive(path, *model.prompter.languages.values())
+            name.removesuffix(".json"): read_contrastive(path, *model.prompter.languages().values())
             for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)
         }
         job = None

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from cplcore.corpus.corpus import Corpus, Sentence, as_corpus, place_in_documents
+from cplcore.corpus.corpus import Corpus, Sentence, place_in_documents
 from cplcore.corpus.formats import JSON, SGML, XML
 from cplcore.corpus.formats.json_rows import read_json_outputs
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
+from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import PARQUET, read_lines

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data, as_corpus
+from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.reading import as_corpus
 from cplcore.evaluation.hypotheses import read_aligned
 from cplcore.evaluation.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report

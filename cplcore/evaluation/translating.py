@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data, as_corpus
+from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.settings import TranslateSettings

@@ -96,7 +96,7 @@ def _card(model: Model, dtype: str, drift: Drift | None) -> str:
     least, stride = settings.context_tokens, settings.context_stride
     in_strides = f"at the start by the largest multiple of {stride} tokens that leaves at least {least}"
     return _CARD.format(
-        title="{src_lang} to {tgt_lang} translation".format(**prompter.languages)
+        title="{src_lang} to {tgt_lang} translation".format(**prompter.languages())
         if has_languages
         else "A translation model",
         origin=origin + (f" Rounding added {drift}." if drift else ""),

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data, Sentence, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, Sentence
+from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
@@ -44,8 +45,8 @@ def _draw(
             index=sentence.index,
             src=sentence.src,
             ref=sentence.ref or "",
-            src_lang=generator.model.prompting.src_lang,
-            tgt_lang=generator.model.prompting.tgt_lang,
+            src_lang=sentence.src_lang,
+            tgt_lang=sentence.tgt_lang,
             context=context,
             prompts={condition: task.prompt for condition, (task, _) in own.items()},
             candidates=[

@@ -1,11 +1,11 @@
 """The user turn under each condition."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from cplcore.corpus.corpus import Corpus, Sentence
+from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_name
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
@@ -19,6 +19,7 @@ class Wording(NamedTuple):
     separator: str  # between the sentences of the context
 
 
+_UNSTATED = Direction()
 _TRANSLATE = "Translate the text enclosed in triple quotes from {src_lang} into {tgt_lang} without any explanation."
 _GIVEN = "Given the provided context, translate the following {src_lang} {unit} to {tgt_lang}."
 WORDINGS = {
@@ -64,12 +65,11 @@ class Prompter:
         self.settings, self.tokenizer, self.wording = settings, tokenizer, WORDINGS[settings.prompts]
         self._strided = StridedWindow(settings, tokenizer, self.wording.separator)
 
-    @cached_property
-    def languages(self) -> dict[str, str]:
-        """Their English names. Data that brings its own prompts needs none."""
-        if not (self.settings.src_lang and self.settings.tgt_lang):
+    def languages(self, direction: Direction = _UNSTATED) -> dict[str, str]:
+        """Their English names. The settings stand in for a sentence that has no direction of its own."""
+        if not all(direction := direction.or_else(self.settings.direction)):
             raise UserError("--src-lang and --tgt-lang are required to write the prompts")
-        return {key: language_name(spelling) for key, spelling in self.settings.languages.items()}
+        return {key: language_name(spelling) for key, spelling in direction.languages.items()}
 
     def _last_tokens(self, nearest_first: Iterable[str]) -> str:
         budget, parts = self.settings.context_tokens, []
@@ -93,17 +93,17 @@ class Prompter:
 
     def _all_context(self, sentence: Sentence) -> str:
         """Target context is the `ref` of the earlier segments, where decoding puts the model's own output."""
-        blocks = [self.context(sentence)]
+        blocks, languages = [self.context(sentence)], self.languages(sentence.direction)
         if count := self.settings.target_before:
             translations = (segment.ref for segment in islice(sentence.preceding(), count) if segment.ref)
-            blocks.append(f"[{self.languages['tgt_lang']}]:{self._last_tokens(translations)}")
+            blocks.append(f"[{languages['tgt_lang']}]:{self._last_tokens(translations)}")
         if count := self.settings.source_after:
             following = self.wording.separator.join(segment.src for segment in islice(sentence.following(), count))
-            blocks.append(f"[{self.languages['src_lang']}, what follows]:{following}")
+            blocks.append(f"[{languages['src_lang']}, what follows]:{following}")
         return "\n".join(blocks)
 
     def prompt(self, sentence: Sentence, condition: Condition, variant: int = 0) -> str:
-        fields = self.languages | {"unit": self.settings.unit}
+        fields = self.languages(sentence.direction) | {"unit": self.settings.unit}
         fields |= {"src": sentence.src, "instruction": INSTRUCTIONS[variant % len(INSTRUCTIONS)].format(**fields)}
         if condition == "sent":
             return self.wording.sent.format(**fields)

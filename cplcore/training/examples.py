@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cplcore.corpus.corpus import Corpus, Data, Sentence, as_corpus
+from cplcore.corpus.corpus import Corpus, Data, Sentence
 from cplcore.corpus.kinds import read_plain_lines
+from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.pairs import read_pairs
 from cplcore.preference.records import Pair, Records

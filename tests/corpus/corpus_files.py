@@ -6,7 +6,7 @@ import json
 from itertools import groupby
 from xml.sax.saxutils import escape
 
-from cplcore.corpus.corpus import read_segments
+from cplcore.corpus.reading import read_segments
 from cplcore.corpus.settings import CorpusFiles
 
 # Model-written.

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from cplcore.corpus.corpus import read_corpus
+from cplcore.corpus.reading import read_corpus
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter

@@ -6,8 +6,8 @@ from typing import Any
 
 from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
-from cplcore.corpus.corpus import read_segments
 from cplcore.corpus.languages import language_code
+from cplcore.corpus.reading import read_segments
 from cplcore.corpus.settings import CorpusFiles, Languages
 from cplcore.evaluation.metrics.loading import load_metric
 from cplcore.evaluation.settings import MetricSettings

@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from cplcore.corpus.languages import find_language, same_language
+from cplcore.corpus.formats.segment import Direction
+from cplcore.corpus.languages import find_language, is_well_known, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError
 
@@ -33,14 +34,24 @@ class Columns(NamedTuple):
     src_lang: int | None = None
     tgt_lang: int | None = None
     direction: int | None = None  # both languages in one cell, as en-de
+    named_direction: Direction = Direction()  # what the texts' own names add to the options
 
     @property
     def is_full(self) -> bool:
         return self.src is not None and self.ref is not None
 
     @property
+    def read(self) -> list[int]:
+        return [number for number in self[1:-1] if number is not None]
+
+    @property
+    def others(self) -> list[int]:
+        read = self.read
+        return [number for number, name in enumerate(self.names) if name and number not in read]
+
+    @property
     def unread(self) -> list[str]:
-        return [name for number, name in enumerate(self.names) if name and number not in self[1:]]
+        return [self.names[number] for number in self.others]
 
 
 def plain_name(name: str) -> str:
@@ -81,9 +92,16 @@ def document_column(names: Sequence[str], where: str) -> int | None:
     return _only(next(filter(None, (_named(names, [alias]) for alias in _DOC)), []), names, where)
 
 
-def _with_languages(columns: Columns, where: str) -> Columns:
+def _named_language(name: str) -> str | None:
+    is_a_word = plain_name(name) in {*_SRC, *_REF, *_ROW_NUMBERS}
+    return None if is_a_word or not is_well_known(_language_in(name)) else _language_in(name)
+
+
+def _with_languages(columns: Columns, wanted: Direction, where: str) -> Columns:
     """Adds the columns that give each row's direction, unless the texts' own names give it."""
-    source = "" if columns.src is None else columns.names[columns.src]
+    source, reference = ("" if at is None else columns.names[at] for at in (columns.src, columns.ref))
+    named = (None if own else _named_language(name) for name, own in zip((source, reference), wanted, strict=True))
+    columns = columns._replace(named_direction=Direction(*named))
     if plain_name(source) not in _SRC | _REF and find_language(_language_in(source)):
         return columns
     src_lang, tgt_lang, direction = (
@@ -111,6 +129,10 @@ def _by_names(names: Sequence[str], files: CorpusFiles, where: str) -> Columns:
         in_source, in_target = in_language(labels, files.src_lang), in_language(labels, files.tgt_lang)
         if both := set(in_source) & set(in_target):
             raise UserError(f"{where}: {names[min(both)]!r} fits both --src-lang and --tgt-lang; {ASK_FOR_COLUMNS}")
+        # Of two languages, the one that no option names is the other side.
+        others = [n for n, name in enumerate(names) if _named_language(name) and n not in in_source + in_target]
+        if len(others) == len(files.languages) == 1 and not (sources or references) and (in_source or in_target):
+            in_source, in_target = in_source or others, in_target or others
         if in_source and in_target and not (sources and references):  # a lone `source` here is a provenance
             sources, references = in_source, in_target
         else:
@@ -121,7 +143,7 @@ def _by_names(names: Sequence[str], files: CorpusFiles, where: str) -> Columns:
 
 def find_columns(names: Sequence[str], files: CorpusFiles, where: str) -> Columns:
     found = _as_given(names, files.column_names, where) if files.columns else _by_names(names, files, where)
-    return _with_languages(found, where)
+    return _with_languages(found, files.direction, where)
 
 
 def find_output_columns(names: Sequence[str], where: str) -> Columns:
@@ -130,7 +152,7 @@ def find_output_columns(names: Sequence[str], where: str) -> Columns:
     if output is None:
         raise UserError(f"{where}: no key is named 'hypothesis', 'hyp', 'mt' or 'output'; found {listed(names)}")
     source = next(iter(_named(names, ["src", "srctext"])), None)
-    return _with_languages(Columns(names, document_column(names, where), source, output), where)
+    return _with_languages(Columns(names, document_column(names, where), source, output), Direction(), where)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 
-from cplcore.corpus.formats.rows import may_be
+from cplcore.corpus.formats.rows import may_be, stated
 from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles
@@ -81,23 +81,25 @@ def _only_side(document: _Document, path: Path, language: str | None, option: st
 
 def _iwslt(path: Path, files: CorpusFiles) -> Iterator[Segment]:
     for document, other in zip_longest(_Documents(path), _Documents(files.ref) if files.ref else ()):
-        sources = _only_side(document, path, files.src_lang, "--src-lang").segments if document else {}
-        references: dict[str, str] = {}
+        source = _only_side(document, path, files.src_lang, "--src-lang") if document else _Side("", "")
+        reference = _Side("", "")
         if files.ref:
             if not (document and other and document.id == other.id):
                 ours, theirs = (repr(one.id) if one else "none" for one in (document, other))
                 raise UserError(f"{path} has the document {ours} where {files.ref} has {theirs}")
-            references = _only_side(other, files.ref, files.tgt_lang, "--tgt-lang").segments
-            if sources.keys() != references.keys():
+            reference = _only_side(other, files.ref, files.tgt_lang, "--tgt-lang")
+            if (sources := source.segments).keys() != (references := reference.segments).keys():
                 raise UserError(
                     f"{path}:{document.line}: the document {document.id!r} has {len(sources)} segments, and in "
                     f"{files.ref} {len(references)}; the id {min(sources.keys() ^ references.keys())!r} is unpaired"
                 )
-        yield from (Segment(document.id, text, references.get(name)) for name, text in sources.items())
+        direction = stated((source.language, reference.language), files.direction)
+        for name, text in source.segments.items():
+            yield Segment(document.id, text, reference.segments.get(name), direction=direction)
 
 
 def _check_wmt_direction(path: Path, files: CorpusFiles) -> None:
-    """A file may hold many directions. The options must leave exactly one."""
+    """A file may hold many directions. An option must leave exactly one language on its side."""
     held, sources, targets, translators = set(), set(), set(), set()
     for document in _Documents(path):
         if len(source := document.all("src")) != 1:
@@ -110,7 +112,7 @@ def _check_wmt_direction(path: Path, files: CorpusFiles) -> None:
             targets |= {side.language for side in fitting}
             translators |= {side.translator for side in fitting}
     holds = f"{path} holds {', '.join(sorted(held)) or 'no references'}"
-    if len(sources) > 1 or len(targets) > 1:
+    if (files.src_lang and len(sources) > 1) or (files.tgt_lang and len(targets) > 1):
         raise UserError(f"{holds}, {AMBIGUOUS}")
     if not sources or (held and not targets):
         raise UserError(f"{holds}, and nothing from {files.src_lang or 'any'} to {files.tgt_lang or 'any'}")
@@ -128,11 +130,18 @@ def _wmt(path: Path, files: CorpusFiles) -> Iterator[Segment]:
             if not may_be(source.language, files.src_lang) or (references and not fitting):
                 skipped += len(source.segments)
                 continue
-            first, *more = [side.segments for side in sorted(fitting, key=attrgetter("translator"))] or [{}]
-            if strays := set(first).union(*more) - source.segments.keys():
-                raise UserError(f"{path}:{document.line}: the reference's segment {min(strays)!r} has no source")
-            for name, text in source.segments.items():
-                yield Segment(document.id, text, first.get(name), None, tuple(o[name] for o in more if name in o))
+            languages = list(dict.fromkeys(side.language for side in fitting)) or [""]
+            for language in languages:
+                own = sorted((side for side in fitting if side.language == language), key=attrgetter("translator"))
+                first, *more = [side.segments for side in own] or [{}]
+                if strays := set(first).union(*more) - source.segments.keys():
+                    raise UserError(f"{path}:{document.line}: the reference's segment {min(strays)!r} has no source")
+                doc = f"{document.id}~{language}" if len(languages) > 1 else document.id
+                direction = stated((source.language, language), files.direction)
+                for name, text in source.segments.items():
+                    yield Segment(
+                        doc, text, first.get(name), None, tuple(o[name] for o in more if name in o), direction
+                    )
     finally:  # a split stops reading early
         if skipped:
             log.warning("%s: skipped %d segments in other directions", path, skipped)

@@ -1,4 +1,4 @@
-"""Segments of one direction, from rows with named columns, whether a table, a sheet, JSON or Parquet held them."""
+"""Segments in the wanted directions, from rows with named columns, in a table, a sheet, JSON or Parquet."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats.columns import SEVERAL_REFERENCES, Columns, listed, plain_name
-from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Direction, Fields, Segment
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -39,24 +39,38 @@ def _fits(label: str, wanted: str | None) -> bool:
     return same_language(label, wanted) and len(regions) < 2
 
 
-class Directions:
-    def __init__(self, path: Path | InMemory, files: CorpusFiles) -> None:
-        self.path, self._wanted = path, (files.src_lang, files.tgt_lang)
-        self._first: dict[str, str] = {}  # each side's first language among the rows that were kept
-        self._kept, self._others = 0, Counter[str]()
+def stated(labels: Sequence[str], wanted: Direction) -> Direction:
+    """What a file's labels add to the options."""
+    known = (label if not own and _written_language(label) else None for label, own in zip(labels, wanted, strict=True))
+    return Direction(*known)
 
-    def keeps(self, *labels: str) -> bool:
-        """Of a row's source and target language."""
-        if not all(map(_fits, labels, self._wanted)):
+
+class DirectionFilter:
+    def __init__(self, path: object, files: CorpusFiles) -> None:
+        self.path, self._wanted, self._both = path, files.direction, files.both_directions
+        self._first: dict[str, str] = {}  # for each language that is asked for, the first label that fitted it
+        self._kept, self._others = 0, Counter[str]()
+        self._directions: dict[tuple[str, ...], Direction | None] = {}
+
+    def _direction(self, labels: tuple[str, ...]) -> Direction | None:
+        for wanted in (self._wanted, self._wanted.reverse) if self._both else (self._wanted,):
+            if all(map(_fits, labels, wanted)):
+                for side, label, own in zip(("sources", "targets"), labels, wanted, strict=True):
+                    if own and (written := _written_language(label)):
+                        first = self._first.setdefault(own, label)
+                        if written != _written_language(first):
+                            raise UserError(f"{self.path} has {side} in {first} and in {label}, {AMBIGUOUS}")
+                return stated(labels, wanted).or_else(Direction() if wanted is self._wanted else wanted)
+        return None
+
+    def keep(self, *labels: str) -> Direction | None:
+        """A row's direction, from its source and target language. None if the options leave it out."""
+        if labels not in self._directions:
+            self._directions[labels] = self._direction(labels)
+        if (direction := self._directions[labels]) is None:
             self.skip("-".join(label or "?" for label in labels))
-            return False
-        for side, label in zip(("sources", "targets"), labels, strict=True):
-            if written := _written_language(label):
-                first = self._first.setdefault(side, label)
-                if written != _written_language(first):
-                    raise UserError(f"{self.path} has {side} in {first} and in {label}, {AMBIGUOUS}")
-        self._kept += 1
-        return True
+        self._kept += direction is not None
+        return direction
 
     def skip(self, direction: str) -> None:
         self._others[direction] += 1
@@ -97,13 +111,15 @@ def _references(value: Any, key: str, where: str) -> list[str | None]:
     return [cell_text(value, key, where)]
 
 
-def _languages(where: str, columns: Columns, values: Sequence[Any]) -> tuple[str, str]:
+def _direction(where: str, columns: Columns, values: Sequence[Any], directions: DirectionFilter) -> Direction | None:
+    places = columns.src_lang, columns.tgt_lang, columns.direction
+    if places == (None, None, None):
+        return columns.named_direction
     source, target, both = (
-        "" if at is None else cell_text(values[at], columns.names[at], where) or ""
-        for at in (columns.src_lang, columns.tgt_lang, columns.direction)
+        "" if at is None else (cell_text(values[at], columns.names[at], where) or "").strip() for at in places
     )
     pair = (both and language_pair(both)) or ("", "")
-    return source or pair[0], target or pair[1]
+    return directions.keep(source or pair[0], target or pair[1])
 
 
 def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | None:
@@ -113,11 +129,12 @@ def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | N
     first, *more = [None] if ref is None else _references(values[ref], names[ref], where)
     if (doc_id, source, first) == (None, None, None):
         return None
-    return Segment(doc_id or None, source or "", first, None, tuple(filter(None, more)))
+    fields = Fields(where, ((names[at], values[at]) for at in columns.others if at < len(values)))
+    return Segment(doc_id or None, source or "", first, None, tuple(filter(None, more)), fields=fields)
 
 
 def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
-    directions, unread = Directions(path, files), set[str]()
+    directions, unread = DirectionFilter(path, files), set[str]()
     last_columns = has_ids = None
     empty = with_more = 0
     try:
@@ -129,14 +146,14 @@ def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) 
                 last_columns = columns
             if not (segment := _segment(where, columns, values)):
                 empty += 1
-            elif columns[4:] == (None, None, None) or directions.keeps(*_languages(where, columns, values)):
+            elif (direction := _direction(where, columns, values, directions)) is not None:
                 with_more += bool(segment.more_refs)
                 if has_ids is None:
                     has_ids = segment.doc is not None
                 if has_ids != (segment.doc is not None):  # a row without an id would be in no document
                     has, have = ("no", "do") if has_ids else ("a", "do not")
                     raise UserError(f"{where}: this row has {has} document id, but the rows before it {have}")
-                yield segment
+                yield segment._replace(direction=direction)
         directions.require_some()
     finally:  # a split stops reading early
         directions.report()

@@ -3,13 +3,42 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cplcore.runtime.errors import log
 
 _SUSPICIOUS_DOCUMENT = 2000  # segments between blank lines, on average
 AMBIGUOUS = "so the direction is ambiguous; give --src-lang and --tgt-lang"
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
+
+
+class Direction(NamedTuple):
+    """Each language as a code or a name, or None where it is not known."""
+
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+
+    @property
+    def languages(self) -> dict[str, Any]:
+        """Those that are known, as settings."""
+        return {key: language for key, language in self._asdict().items() if language}
+
+    @property
+    def reverse(self) -> "Direction":
+        return Direction(self.tgt_lang, self.src_lang)
+
+    def or_else(self, other: "Direction") -> "Direction":
+        return Direction(self.src_lang or other.src_lang, self.tgt_lang or other.tgt_lang) if any(self) else other
+
+
+class Fields(dict[str, Any]):
+    """A row's other columns, for a prompt file to name, and the row's place in its file."""
+
+    __slots__ = ("where",)
+
+    def __init__(self, where: str = "", values: Iterable[tuple[str, Any]] = ()) -> None:
+        super().__init__(values)
+        self.where = where
 
 
 class Segment(NamedTuple):
@@ -20,6 +49,8 @@ class Segment(NamedTuple):
     ref: str | None
     line: int | None = None  # counted from 1 in a plain-text source file; None in other formats
     more_refs: tuple[str, ...] = ()  # where the corpus itself holds several
+    direction: Direction = Direction()  # as far as the file states it and the options do not
+    fields: Fields = Fields()
 
     @property
     def is_complete(self) -> bool:

@@ -51,16 +51,15 @@ def _corpus_sheets(path: Path, book: Any, files: CorpusFiles) -> dict[Any, Heade
 def _sheet_rows(place: str, sheet: Any, header: Header) -> Iterator[Row]:
     from openpyxl.utils.escape import unescape
 
-    columns = header.columns
-    read = [at for at in columns[1:] if at is not None]
+    columns, read = header.columns, header.columns.read
     if header.line > 1:
         log.info("%s: the header is row %d; the rows above it are skipped", place, header.line)
-    for number, cells in enumerate(sheet.iter_rows(header.line + 1, max_col=max(read) + 1), header.line + 1):
+    for number, cells in enumerate(sheet.iter_rows(header.line + 1, max_col=header.width), header.line + 1):
         if number > _MOST_ROWS:
             raise UserError(f"{place}: over the limit of {_MOST_ROWS:,} rows")
         if all(cells[at].value is None for at in read):
             continue
-        values: list[Any] = [""] * len(cells)
+        values: list[Any] = [unescape(str(cell.value)).strip() if cell.value is not None else "" for cell in cells]
         for at in read:
             value = "" if cells[at].value is None else cells[at].value
             if cells[at].data_type == "e":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cplcore.corpus.formats.columns import in_language
-from cplcore.corpus.formats.rows import Directions
+from cplcore.corpus.formats.rows import DirectionFilter
 from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
 from cplcore.corpus.settings import CorpusFiles
@@ -69,16 +69,19 @@ def _sides(unit: _Unit, files: CorpusFiles, where: str) -> tuple[list[int], list
 
 
 def read_tmx(path: Path, files: CorpusFiles) -> Iterator[Segment]:
-    parser, directions, with_more = _Parser(path), Directions(path, files), 0
+    parser, directions, with_more = _Parser(path), DirectionFilter(path, files), 0
     try:
         for unit in parser:
             sources, targets = _sides(unit, files, f"{path}:{unit.line}")
             if not sources or (not targets and len(unit.languages) > 1):
                 directions.skip("-".join(unit.languages)[:40] or "empty")
-            elif directions.keeps(unit.languages[sources[0]], unit.languages[targets[0]] if targets else ""):
+                continue
+            direction = directions.keep(unit.languages[sources[0]], unit.languages[targets[0]] if targets else "")
+            if direction is not None:
                 references = [unit.texts[number] for number in targets]
                 with_more += len(references) > 1
-                yield Segment(None, unit.texts[sources[0]], next(iter(references), None), None, tuple(references[1:]))
+                first = next(iter(references), None)
+                yield Segment(None, unit.texts[sources[0]], first, None, tuple(references[1:]), direction)
         directions.require_some()
     finally:  # a split stops reading early
         directions.report()

@@ -1,0 +1,102 @@
+"""Directions: told from file names, turned round, and named."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
+from pathlib import Path
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.languages import is_well_known, language_code, language_pair, require_language, same_language
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError
+from cplcore.runtime.settings import flag
+
+_LANGUAGE_SUFFIX = re.compile(r"\.([a-z]{2,3}(?:[_-][A-Za-z]{2,4})?)(?:\.txt)?(?:\.(?:gz|xz|bz2|zst))?$")
+
+
+def _by_suffixes(files: CorpusFiles) -> Direction:
+    """Of corpus.en and corpus.de, or of src.eng.txt and ref.deu.txt."""
+
+    def language(path: Path | None) -> str | None:
+        found = path and _LANGUAGE_SUFFIX.search(path.name)
+        return found[1] if found and is_well_known(found[1]) else None
+
+    return Direction(language(files.data), language(files.ref))
+
+
+def direction_by_name(files: CorpusFiles, known: Direction) -> Direction:
+    """What the files' names add to the `known` side, if any: by their suffixes, or by a pair such as en-de in one."""
+    found = _by_suffixes(files)
+    pair = language_pair(files.data.name) if files.data else None
+    if pair and all(map(is_well_known, pair)):
+        so_far = known.or_else(found)
+        for option in (Direction(*pair), Direction(*pair).reverse):  # many such names are in alphabetical order
+            if all(same_language(own, other) for own, other in zip(option, so_far, strict=True) if other):
+                found = found.or_else(option)
+                break
+    source, target = known.or_else(found)
+    if source and target and require_language(source) == require_language(target):
+        return Direction()
+    return Direction(*(None if own else new for own, new in zip(known, found, strict=True)))
+
+
+def require_named_as_asked(files: CorpusFiles) -> None:
+    """For one of several plain corpora, where an option that suits the first would mislabel the next."""
+    named = zip(Direction._fields, (files.data, files.ref), _by_suffixes(files), files.direction, strict=True)
+    for key, path, found, wanted in named:
+        if found and wanted and not same_language(found, wanted):
+            raise UserError(
+                f"by its name, {path} is not in {wanted}, which {flag(key)} or the adapter asks for; "
+                f"to take each file's own language, pass {flag(key)} ''"
+            )
+
+
+def documents_of(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
+    """Where there are no documents, each segment alone."""
+    for doc, rows in groupby(segments, key=attrgetter("doc")):
+        while document := list(islice(rows, 1 if doc is None else None)):
+            yield document
+
+
+def _reverse(row: Segment) -> Segment:
+    return Segment(
+        row.doc and f"{row.doc}~reverse", row.ref or "", row.src, None, (), row.direction.reverse, row.fields
+    )
+
+
+def with_reverses(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """Each document and then its reverse, once: a corpus that already is so stays as it is."""
+    added: list[tuple[str, str]] = []
+    for document in documents_of(segments):
+        if [(row.src, row.ref or "") for row in document] == added:
+            added = []
+            continue
+        yield from (row._replace(line=None) for row in document)
+        yield from map(_reverse, document)
+        added = [(row.ref or "", row.src) for row in document]
+
+
+def direction_names(directions: Iterable[Direction]) -> dict[Direction, str]:
+    """`en-de`, however each is spelled. A script or region is added only to tell two varieties apart: `en-pt_BR`."""
+
+    def in_full(language: str | None) -> str:
+        return require_language(language).maximize().simplify_script().to_tag().replace("-", "_") if language else "any"
+
+    short = {own: "-".join(language_code(side) if side else "any" for side in own) for own in directions}
+    full = {own: tuple(map(in_full, own)) for own in short}
+    varieties = Counter((name, side) for name, side, _ in {(short[d], n, full[d][n]) for d in short for n in (0, 1)})
+    return {
+        own: "-".join(full[own][n] if varieties[name, n] > 1 else code for n, code in enumerate(name.split("-")))
+        for own, name in short.items()
+    }
+
+
+def by_direction(sentences: Sequence[Sentence]) -> dict[str, list[int]]:
+    """The sentences' numbers under each direction's name, in the order in which the directions first come."""
+    names, numbers = direction_names(dict.fromkeys(sentence.direction for sentence in sentences)), defaultdict(list)
+    for number, sentence in enumerate(sentences):
+        numbers[names[sentence.direction]].append(number)
+    return dict(numbers)

@@ -1,0 +1,151 @@
+"""From users' files and objects to a corpus: one of them, or several as a mix."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from cplcore.corpus.corpus import Corpus, Data, Sentence, no_references, place_in_documents, with_distinct_ids
+from cplcore.corpus.directions import direction_by_name, require_named_as_asked, with_reverses
+from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
+from cplcore.corpus.formats.json_rows import read_json_corpus
+from cplcore.corpus.formats.rows import DirectionFilter
+from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.kinds import file_kind
+from cplcore.corpus.languages import require_language, same_language
+from cplcore.corpus.settings import CorpusFiles
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.settings import StrPath
+from cplcore.runtime.text import InMemory
+
+
+def _check_options(path: Path, kind: str, files: CorpusFiles) -> None:
+    if not FORMATS.get(kind, Format()).reader:
+        raise UserError(f"{path} is {kind}, which is not read as a corpus; save its texts one a line, or as a table")
+    if kind in (XML, SGML) and files.ref and (other := file_kind(files.ref)) not in (XML, SGML):
+        raise UserError(f"{path} is {kind}, so --ref must be too; {files.ref} is {other}")
+    if kind != TEXT and (files.docs or (files.ref and kind not in (XML, SGML))):
+        raise UserError(f"{path} is {kind}, but {'--docs' if files.docs else '--ref'} goes with a plain source file")
+    if files.columns and (files.ref or files.docs or kind in (XML, SGML, TMX)):
+        raise UserError(f"{path} is {kind}, which has no columns; leave out --columns")
+
+
+def read_segments(files: CorpusFiles) -> Iterator[Segment]:
+    """The corpus row by row, without holding it in memory."""
+    path = files.data
+    assert path
+    for file in filter(None, (path, files.ref, files.docs)):
+        if file.exists() and not (file.is_file() or file.is_dir()):
+            raise UserError(f"{file} is a pipe or a device, but must be read more than once; save it to a file")
+    for language in files.languages.values():
+        require_language(language)
+    _check_options(path, kind := file_kind(path), files)
+    return with_distinct_ids(resolve_name(f"cplcore.corpus.formats.{FORMATS[kind].reader}")(path, files))
+
+
+def directed_segments(files: CorpusFiles) -> Iterator[Segment]:
+    """Each with its direction: from its row or its columns, else from the options, else from the files' names."""
+    by_name = None
+    for segment in read_segments(files):
+        if not all(direction := segment.direction.or_else(files.direction)):
+            if by_name is None and any((by_name := direction_by_name(files, direction)).languages):
+                log.info("%s: taking %s from the file names", files.data, " and ".join(by_name.languages.values()))
+            direction = direction.or_else(by_name)
+        yield segment._replace(direction=direction)
+
+
+def apart(parts: Sequence[Iterable[Segment]]) -> list[Iterator[Segment]]:
+    """With ids that no two parts share. Beside documents, a segment that has none is one of its own."""
+    streams = [iter(part) for part in parts]
+    if len(streams) == 1:
+        return streams
+    firsts = [list(islice(stream, 1)) for stream in streams]
+    has_documents = any(row.doc is not None for first in firsts for row in first)
+
+    def renamed(number: int, rows: Iterable[Segment]) -> Iterator[Segment]:
+        for place, row in enumerate(rows, 1):
+            yield row._replace(doc=f"{number}:{row.doc or place}" if has_documents else None, line=None)
+
+    return [renamed(number, chain(*own)) for number, own in enumerate(zip(firsts, streams, strict=True), 1)]
+
+
+def directed_parts(corpora: Sequence[CorpusFiles]) -> list[Iterator[Segment]]:
+    for files in corpora if len(corpora) > 1 else ():
+        require_named_as_asked(files)
+    return apart([directed_segments(files) for files in corpora])
+
+
+def _joined(parts: Sequence[Iterable[Segment]], files: CorpusFiles, names: Sequence[object]) -> Corpus:
+    segments = chain.from_iterable(parts)
+    corpus = Corpus(place_in_documents(with_reverses(segments) if files.both_directions else segments), files)
+    if len(names) > 1:
+        corpus.name = ", ".join(map(str, names))
+    if not corpus:
+        raise UserError(f"{corpus.name}: the corpus is empty")
+    if files.both_directions and not any(sentence.segment.is_complete for sentence in corpus):
+        raise no_references(corpus.name)
+    return corpus
+
+
+def read_corpora(corpora: Sequence[CorpusFiles]) -> Corpus:
+    """One after another. All have the same options."""
+    return _joined(directed_parts(corpora), corpora[0], [files.data for files in corpora])
+
+
+def _in_memory(items: InMemory, files: CorpusFiles) -> Corpus:
+    if files.ref or files.docs:
+        raise UserError("`ref` and `docs` name files, and go with a source file")
+    if items and all(isinstance(item, Sentence) for item in items):
+        corpus = _in_direction(Corpus(items, files), files)
+        rows: Iterable[Segment] = (sentence.segment._replace(direction=sentence.direction) for sentence in corpus)
+        return _joined([rows], files, []) if files.both_directions else corpus
+    rows = read_json_corpus(InMemory({"doc": "1", "src": i} if isinstance(i, str) else i for i in items), files)
+    return _joined([(row._replace(direction=row.direction.or_else(files.direction)) for row in rows)], files, [])
+
+
+def _in_direction(corpus: Corpus, wanted: CorpusFiles) -> Corpus:
+    """The sentences that were read before the languages were known, selected as their rows would have been."""
+    directions, kept = DirectionFilter(corpus.name, wanted), []
+    for sentence in corpus:
+        if (stated := directions.keep(*(language or "" for language in sentence.direction))) is not None:
+            kept.append(replace(sentence, direction=stated.or_else(wanted.direction)))
+    directions.require_some()
+    directions.report()
+    return corpus if kept == corpus else corpus.with_sentences(kept)
+
+
+def as_corpus(data: Data, languages: dict[str, Any]) -> Corpus:
+    """`languages` count where `data` was given none."""
+    if isinstance(data, Corpus) and data:
+        for key, own in data.files.languages.items():
+            if not same_language(own, languages.get(key, own)):
+                raise UserError(f"{data.name} was read with {key} {own}, but here it is {languages[key]}")
+        return _in_direction(data, data.files.model_copy(update=languages)) if languages else data
+    if isinstance(data, CorpusFiles):
+        return read_corpora([data.with_defaults(languages)])
+    return read_corpus(data, **languages)
+
+
+def read_corpus(data: StrPath | Iterable[Any], *more: StrPath | Iterable[Any], **options: Any) -> Corpus:
+    """A file in any format; or dicts with `src`, `ref` and `doc`; or the sentences of one document.
+
+    `options` are `ref`, `docs`, `src_lang`, `tgt_lang`, `columns`, `quoted` and `both_directions`. Several are read as
+    one mix. Where they need options of their own, read each first, and give the results.
+    """
+    if more:
+        files = CorpusFiles.checked(options)
+        if files.ref or files.docs:
+            raise UserError("`ref` and `docs` go with one source file; read each with its own, and give the results")
+        one_way = options | {"both_directions": False}
+        parts = [
+            as_corpus(own, files.languages) if isinstance(own, Corpus) else read_corpus(own, **one_way)
+            for own in (data, *more)
+        ]
+        rows = [[sentence.segment._replace(direction=sentence.direction) for sentence in part] for part in parts]
+        return _joined(apart(rows), files, [part.name for part in parts])
+    if isinstance(data, str | os.PathLike):
+        return read_corpora([CorpusFiles.checked(options | {"data": Path(data)})])
+    return _in_memory(InMemory(data), CorpusFiles.checked(options))
