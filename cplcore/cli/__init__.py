@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 
 from cplcore.cli.lifetime import die_with_recipe
 from cplcore.cli.logs import ERROR_MARK, log_to_stderr, print_once
 from cplcore.cli.parsing import parse_arguments
 from cplcore.runtime.errors import Interrupted, UserError, log
+from cplcore.runtime.stopwatch import stopwatch
 
 
 def _fail(message: str) -> int:
@@ -16,12 +18,12 @@ def _fail(message: str) -> int:
     return 2
 
 
-def main(arguments: list[str] | None = None) -> int:
+def exit_status(work: Callable[[], object]) -> int:
+    """Do a process's work, and turn its errors into one line."""
     die_with_recipe()
     log_to_stderr()
     try:
-        verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
-        verb.run(options)
+        work()
     except UserError as error:
         return _fail(str(error))
     except BrokenPipeError:  # as after `| head`
@@ -37,3 +39,12 @@ def main(arguments: list[str] | None = None) -> int:
         print_once(traceback.format_exc(), may_be_an_echo=True)
         return 1
     return 0
+
+
+def main(arguments: list[str] | None = None) -> int:
+    def run_verb() -> None:
+        verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
+        verb.run(options)
+
+    stopwatch.restart()
+    return exit_status(run_verb)

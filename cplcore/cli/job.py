@@ -1,7 +1,10 @@
 """What a verb sets up: its ranks, its model, and a locked output that is none of its inputs."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +18,13 @@ from cplcore.runtime.out_folder import OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_record import EVAL_FILES
 from cplcore.runtime.settings import Settings, flag
+from cplcore.runtime.stopwatch import stopwatch
 
 if TYPE_CHECKING:
     from cplcore.model.model import Model
 
 _MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model")
+_joined = ContextVar[Ranks | None]("joined", default=None)
 
 
 def join_ranks(device: str = "auto", *, sharded: bool = False) -> AbstractContextManager[Ranks]:
@@ -28,6 +33,8 @@ def join_ranks(device: str = "auto", *, sharded: bool = False) -> AbstractContex
     `sharded` is for full fine-tuning, which needs a process group even in a process that is alone.
     """
     alone = Ranks(DeviceSettings.checked({"device": device}).device)
+    if (joined := _joined.get()) and joined.meetings:
+        return nullcontext(replace(joined, device_choice=alone.device_choice))
     launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     if not (launched or sharded):
         return nullcontext(alone)
@@ -36,10 +43,23 @@ def join_ranks(device: str = "auto", *, sharded: bool = False) -> AbstractContex
     return process_group(alone, launched)
 
 
+@contextmanager
+def staying_joined(device: str) -> Iterator[Ranks]:
+    """The verbs that run inside share one process group."""
+    with join_ranks(device) as ranks:
+        token = _joined.set(ranks)
+        try:
+            yield ranks
+        finally:
+            _joined.reset(token)
+
+
 def open_model(options: Settings, ranks: Ranks) -> "Model":
     from cplcore.model.model import Model
 
-    return Model(ranks=ranks, keep_loaded=False, **options.given(ModelSettings))
+    model = Model(ranks=ranks, keep_loaded=False, **options.given(ModelSettings))
+    stopwatch.count_all_as_loading()
+    return model
 
 
 def inputs_of(options: Settings) -> dict[Path, str]:
@@ -88,11 +108,16 @@ class LockedFolder(OutFolder):
         self.options, self.recorded["settings"] = options, options.model_dump(mode="json")
         self._lock: BaseFileLock | None = None
         require_same_inputs(options, ranks)
+        stopwatch.count_all_as_loading()
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        super().__exit__(error, *details)
-        if self._lock and not self._depth:
-            self._lock.release()
+        try:
+            super().__exit__(error, *details)
+            if self.has_recorded and not (error or self._depth):
+                self.record({}, seconds=stopwatch.seconds())
+        finally:
+            if self._lock and not self._depth:
+                self._lock.release()
 
     def _require_no_input(self, target: Path) -> None:
         require_no_input(target, self.options)

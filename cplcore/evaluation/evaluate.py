@@ -66,7 +66,6 @@ class _ModelEvaluation:
             card.evaluation.cxmi = {key: card.bootstrap.estimate(own[card.counted], ratio) for key, own in rows.items()}
         if "prob" in rerankings:
             add_reranking("prob", by_probability(model, card.sentences, texts, journal))
-        model.loaded.make_room()
         if self.estimator:
             add_reranking("qe", by_quality(self.estimator, card.sentences, texts, journal))
         if "oracle" in rerankings:

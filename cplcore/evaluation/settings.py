@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import DecodeSettings
-from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, DEFAULT_MODELS, model_slot
+from cplcore.evaluation.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, model_slot
 from cplcore.prompts.settings import CONDITIONS, Condition
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import Count, Files, Names, Preset, PresetSettings, flag, option
@@ -23,6 +23,9 @@ class MetricModels(PresetSettings, Languages):
 
     metric_models: Names = option([], "other models for metrics, as METRIC=MODEL: a hub name or a local checkpoint")
     comet_context: Preset = option("paper", "d-COMET's context: 2 sentences as in the paper, or 5 as released")
+    comet_dtype: Literal["float32", "float16", "bfloat16"] = option(
+        "float32", "of the COMET models' encoders; 16 bits halve their memory, and move the scores a little"
+    )
 
     @field_validator("metric_models")
     @classmethod
@@ -42,6 +45,10 @@ class MetricModels(PresetSettings, Languages):
             settings["model"] = os.path.expanduser(model)  # the shell leaves a ~ after = alone
         if name in COMET_WITH_CONTEXT and (with_defaults or "comet_context" in self.model_fields_set):
             settings["context"] = self.comet_context
+        # Where float32 is stored, it goes without saying.
+        says_dtype = self.comet_dtype != "float32" if with_defaults else "comet_dtype" in self.model_fields_set
+        if name in COMET_FAMILY and says_dtype:
+            settings["dtype"] = self.comet_dtype
         return settings
 
 

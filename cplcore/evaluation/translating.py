@@ -46,7 +46,6 @@ def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, jou
     for condition in conditions if settings.rerank else conditions[-1:]:
         texts[condition] = [output.text for output in generator.translate(corpus, condition, journal)]
     if estimator:
-        model.loaded.make_room()
         return chosen(texts, by_quality(estimator, corpus, texts, journal))
     return chosen(texts, by_probability(model, corpus, texts, journal)) if settings.rerank else texts[conditions[-1]]
 

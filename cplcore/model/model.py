@@ -26,7 +26,7 @@ class Model:
     """A checkpoint, from a folder or the hub, and its adapter. The weights are read when they are first needed.
 
     `options` are the commands' options for the model and its prompts, such as `dtype` and `src_lang`. Without
-    `keep_loaded`, the weights make room whenever a metric is about to score. Its attributes are not public.
+    `keep_loaded`, the weights make room for a metric's that do not fit beside them. Its attributes are not public.
     """
 
     def __init__(

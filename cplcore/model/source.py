@@ -1,6 +1,6 @@
 """A checkpoint's files. Everything that can be wrong with them is found before any weight is read."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import RECORDED_PROMPTING, PromptSettings
 from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import write_json
+from cplcore.runtime.keeping import reused
+from cplcore.runtime.ledger import file_stamp
+from cplcore.runtime.stopwatch import stopwatch
 from cplcore.runtime.text import optional_json_object, validated
 
 NOTES_FILE = "cpl.json"
@@ -42,12 +45,14 @@ class Notes(NamedTuple):
 class ModelSource:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
-        self.folder = local_folder(name, SMALL_FILES, revision)
+        self.folder = reused("small files", (name, revision), partial(local_folder, name, SMALL_FILES, revision))
+        own_files = sorted(filter(Path.is_file, self.folder.iterdir())) if Path(name).is_dir() else []
+        self.version = self.folder.resolve(), list(map(file_stamp, own_files))  # a hub's snapshot never changes
         self.config, self.notes = ModelConfig.read(self.folder), Notes.read(self.folder)
         self.tokenizer = cache(self._tokenizer)
 
     def _tokenizer(self, use_template: bool) -> ChatTokenizer:
-        tokenizer = ChatTokenizer(self.folder, use_template)
+        tokenizer = reused("tokenizer", (self.version, use_template), partial(ChatTokenizer, self.folder, use_template))
         if use_template and not tokenizer.uses_template:
             log.info("%s has no chat template, so its prompts are plain text", self.name)
         if (highest := tokenizer.known_ids[-1]) >= self.config.vocab_size:
@@ -57,6 +62,14 @@ class ModelSource:
     @cached_property
     def weights(self) -> Weights:
         """Downloads them if need be, so callers check their other inputs first."""
+        with stopwatch.loading():
+            weights = reused("weights", self.version, self._open_weights)
+        if weights.config != self.config:
+            message = "%s: lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
+            log.warning(message, weights.folder)
+        return weights
+
+    def _open_weights(self) -> Weights:
         folder = local_folder(self.name, WEIGHT_FILES, self.revision)
         # A hub that refuses or is out of reach goes unnoticed once its cache holds the small files.
         if not Path(self.name).is_dir() and not any(folder.glob("*.safetensors")):

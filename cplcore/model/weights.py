@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder, Projection
-from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import read_json_object, refuse_lfs_pointers
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -91,9 +91,8 @@ class Weights:
         files = [open_tensors(folder / name) for name in sorted(names)]
         self._file_of = {key: file for file in files for key in file.keys()}  # noqa: SIM118
         if config.tie_word_embeddings and self._has_own_head():
-            log.warning("%s: %s differs from the embedding, so it is used despite tie_word_embeddings", folder, _HEAD)
             config = replace(config, tie_word_embeddings=False)
-        self.config = config
+        self.folder, self.config = folder, config
 
         unused = {key for key in self._file_of if key != _HEAD and not key.endswith(".inv_freq")}
         for weight, parts in checkpoint_layout(empty_decoder(config)):

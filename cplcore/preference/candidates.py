@@ -83,7 +83,6 @@ def sample(
         choice = model.loaded.check_kernels()
 
         texts, records = _draw(generator, sentences, conditions, settings, folder.journal)
-        model.loaded.make_room()
         results = score_sentences(ranking, sentences, texts, folder.journal)
         ranking.release()
         candidates = store_with_scores(records, results, ranking.name, settings, folder)

@@ -56,7 +56,7 @@ class CandidateSet(Record):
 
     def has_scores(self, metric: str, given: dict[str, str]) -> bool:
         """Whether the metric is stored for every candidate, and not under settings other than those `given`."""
-        stored = self.scored_with.get(metric, {})
+        stored = {"dtype": "float32"} | self.scored_with.get(metric, {})
         agrees = all(stored.get(name, value) == value for name, value in given.items())
         return agrees and all(metric in candidate.scores for candidate in self.candidates)
 

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import resource
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from cplcore.runtime.errors import UserError, log
 
 # Dense bfloat16, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989}
+# Beside a metric's weights, for its activations.
+_WORKING_BYTES = {"cuda": 4 * 2**30, "cpu": 2**30}
 _DRIVER_FILE = Path("/dev/nvidiactl")
 _PICK_A_BUILD = (
     "install the build of torch for the CUDA version that nvidia-smi shows, or an earlier one "
@@ -80,9 +83,29 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def usable_gpu_bytes(device: torch.device) -> int:
     """What is free, and what PyTorch has taken, whether or not tensors fill it."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """0 where the system does not tell."""
+    if device.type == "cuda":
+        return usable_gpu_bytes(device) - torch.cuda.memory_allocated(device)
+    info = Path("/proc/meminfo")
+    found = re.search(r"MemAvailable: *(\d+)", info.read_text()) if info.exists() else None
+    return 1024 * int(found[1]) if found else 0
+
+
+def has_room(device: torch.device, weight_bytes: float) -> bool:
+    return weight_bytes + _WORKING_BYTES[device.type] <= free_bytes(device)
 
 
 def free_memory(device: torch.device) -> None:

@@ -9,11 +9,25 @@ from pathlib import Path
 from cplcore.runtime.errors import UserError
 
 LEDGER_FILE = ".written"
+_LARGE_BYTES = 2**28
+_large_digests: dict[tuple[int, ...], str] = {}
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does, but for two writes within one tick of the file system's clock."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def file_digest(path: Path) -> str:
+    """A file as large as a metric's weights is read once, and not by every stage."""
+    if (stamp := file_stamp(path)) in _large_digests:
+        return _large_digests[stamp]
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if path.stat().st_size >= _LARGE_BYTES:
+        _large_digests[stamp] = found
+    return found
 
 
 def _ledger_lines(folder: Path) -> list[str]:

@@ -16,6 +16,7 @@ from cplcore.runtime.errors import Interrupted, UserError, log, out_of_memory_ad
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.signals import on_signals
+from cplcore.runtime.stopwatch import stopwatch
 from cplcore.training.checkpoints import Checkpoints, Progress
 from cplcore.training.examples import as_training_data
 from cplcore.training.losses.base import PairLoss
@@ -121,7 +122,8 @@ def train(
         raise UserError("a loss of your own goes with the objectives cpo and cpl")
 
     with OutFolder.of(out, "train", model.ranks) as folder:
-        plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
+        with stopwatch.loading():
+            plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
         run = claim_for_run(folder, model, plan, settings, own_loss)
         if finished := folder.on_main(finished_result):
             log.info("%s is already finished", folder.path)
@@ -129,7 +131,8 @@ def train(
             return []
         choice = model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
         folder.record(**run, **choice.record(folder.earlier))
-        with out_of_memory_advice("the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"):
+        too_large = "the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"
+        with out_of_memory_advice(too_large), stopwatch.loading():
             trainer = build_trainer(model, settings, own_loss)
         lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):

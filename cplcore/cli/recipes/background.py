@@ -1,4 +1,4 @@
-"""What a recipe's report shows beside the scores: a paper's figures, training curves, and the pairs."""
+"""What a recipe's report shows beside the scores: a paper's figures, training curves, the pairs, and the times."""
 
 import csv
 import math
@@ -19,7 +19,7 @@ from cplcore.preference.records import KINDS, PAIRS_FILE, Pair
 from cplcore.preference.selection import count_words
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.run_record import RECORD_FILE
-from cplcore.runtime.text import read_json_object, read_lines, read_records
+from cplcore.runtime.text import optional_json_object, read_json_object, read_lines, read_records
 
 # Each chart's lines, by their keys in metrics.jsonl.
 _CURVES: dict[str, dict[str, str]] = {
@@ -90,3 +90,13 @@ def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
         Table("Left out by selection", ["run", "what", "reason", "count"], lost),
     ]
     return [table for table in tables if table.rows]
+
+
+def time_table(folders: Mapping[str, Path]) -> Table:
+    recorded = {label: optional_json_object(folder / RECORD_FILE).get("seconds") for label, folder in folders.items()}
+    seconds = {label: [own["loading"], own["work"], sum(own.values())] for label, own in recorded.items() if own}
+    totals = [sum(column) for column in zip(*seconds.values(), strict=True)]
+    figures = [(label, seconds.get(label)) for label in folders] + [("all stages", totals)]
+    rows: list[list[Cell]] = [[label, *(Number(n, 1) for n in own or [None] * 3)] for label, own in figures]
+    note = "A stage that was resumed counts only its last part."
+    return Table("Time in seconds", ["stage", "loading", "work", "total"], rows, note)

@@ -1,4 +1,4 @@
-"""`python -m cplcore.cli.recipes.launcher RANKS VERB ...` is torchrun without its own traceback."""
+"""`python -m cplcore.cli.recipes.launcher RANKS MODULE ...` is torchrun without its own traceback."""
 
 import logging
 import signal
@@ -15,7 +15,7 @@ def main(ranks: str, *arguments: str) -> int:
 
     logging.disable(logging.ERROR)  # the ranks say what went wrong
     try:
-        run.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", "cplcore", *arguments])
+        run.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", *arguments])
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:

@@ -10,6 +10,8 @@ from pathlib import Path
 from cplcore.cli.logs import ERROR_MARK, WARNING_MARK, log_to_stderr
 from cplcore.runtime.files import naming_write_errors
 
+DONE_MARK = "\0the stage is done\0\n"  # from workers, which then wait for the next
+
 
 class StageLog(io.TextIOBase):
     """A line that begins with a carriage return is progress, and is shown too."""
@@ -18,7 +20,7 @@ class StageLog(io.TextIOBase):
 
     def __init__(self, path: Path) -> None:
         self.path, self.terminal = path, sys.stderr
-        self.warnings, self.last_error = 0, ""
+        self.warnings, self.last_error, self.is_done = 0, "", False
         self._line = ""
 
     def isatty(self) -> bool:
@@ -36,6 +38,8 @@ class StageLog(io.TextIOBase):
         return len(text)
 
     def _keep(self, line: str) -> None:
+        self.is_done |= line.endswith(DONE_MARK)
+        line = line.removesuffix(DONE_MARK)
         self.warnings += WARNING_MARK in line
         self.last_error = line.removeprefix(ERROR_MARK).strip() if line.startswith(ERROR_MARK) else self.last_error
         with naming_write_errors(self.path), self.path.open("a", encoding="utf-8", errors="replace") as file:

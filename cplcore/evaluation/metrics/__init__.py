@@ -15,6 +15,7 @@ _SPACY, _JUDGE = ("spacy", "en_core_web_sm"), ("judge", "")
 _BLONDE = ("blonde", *(f"blonde-{kind}" for kind in ("tense", "pronoun", "entity", "dm")))
 _MARKERS = ("markers", *(f"markers-{kind}" for kind in ("contrast", "cause", "condition", "conjunction", "temporal")))
 COMET_WITH_CONTEXT = ("d-comet", "comet-mean")
+COMET_FAMILY = ("comet", *COMET_WITH_CONTEXT, "cometkiwi", "xcomet")
 
 METRICS = {
     **dict.fromkeys(("bleu", "chrf", "chrf++"), Listing("surface:SurfaceMetric", can_rank=True)),

@@ -44,7 +44,7 @@ class Metric(Protocol):
         return {}
 
     def release(self) -> None:
-        """Free the device's memory. The weights are loaded again when they are next needed."""
+        """Free the device's memory. The weights go back to it when they are next needed."""
         return
 
 

@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from functools import cached_property
 from importlib import metadata
 from itertools import islice
+from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
+from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, model_slot
 from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.evaluation.metrics.comet_model import CometModel, Embedded, Text, Triple
 from cplcore.evaluation.metrics.pretrained import files_digest
 from cplcore.evaluation.settings import MetricSettings
-from cplcore.runtime.devices import free_memory
 from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.keeping import reused
 from cplcore.runtime.ranks import Ranks
 
 CONTEXT_SENTENCES = {"paper": 2, "released": 5}
 _WINDOW = 2048  # candidates whose embeddings are held together
 _KEPT_EMBEDDINGS = 32768  # so that a test set's sources and references serve one system after another
+_in_use = WeakValueDictionary[tuple[str, torch.device], CometModel]()  # so that COMET and d-COMET share one model
 
 
 def _in_context(segment: str, earlier: Sequence[str], recipe: str) -> Text:
@@ -34,7 +37,7 @@ def _in_context(segment: str, earlier: Sequence[str], recipe: str) -> Text:
 class CometMetric(RatioMetric):
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
         self.name, self.device, self._recipe = name, ranks.device, settings.comet_context
-        self._with_context = name in COMET_WITH_CONTEXT
+        self._with_context, self._dtype = name in COMET_WITH_CONTEXT, settings.comet_dtype
         self._skip = settings.comet_skip if name == "d-comet" else 0
         self._parts = ("comet", "d-comet") if name == "comet-mean" else (name,)
         model = settings.metric_settings(name)["model"]
@@ -50,20 +53,29 @@ class CometMetric(RatioMetric):
         self._said_no_documents = False
 
     @cached_property
+    def _version(self) -> str:
+        files = f"weights:{files_digest(self._checkpoint.file)}|config:{files_digest(*self._checkpoint.setting_files)}"
+        return f"model:{self._checkpoint.name}|{files}" + f"|dtype:{self._dtype}" * (self._dtype != "float32")
+
+    @cached_property
     def signature(self) -> str:  # type: ignore[override]
         context = f"|context:{self._recipe}" * self._with_context + f"|skip:{self._skip}" * bool(self._skip)
-        model = f"model:{self._checkpoint.name}|weights:{files_digest(self._checkpoint.file)}"
-        model += f"|config:{files_digest(*self._checkpoint.setting_files)}"
-        return f"{self.name}|{model}{context}|unbabel-comet:{metadata.version('unbabel-comet')}"
+        return f"{self.name}|{self._version}{context}|unbabel-comet:{metadata.version('unbabel-comet')}"
 
     @cached_property
     def model(self) -> CometModel:
-        return CometModel(self._checkpoint, self.device)
+        key = self._version, self.device
+
+        def shared() -> CometModel:
+            model = _in_use.get(key) or CometModel(self._checkpoint, self.device, getattr(torch, self._dtype))
+            return _in_use.setdefault(key, model)
+
+        return reused(model_slot(self.name), key, shared)
 
     def release(self) -> None:
         self._known.clear()
-        if vars(self).pop("model", None):
-            free_memory(self.device)
+        if "model" in vars(self):
+            self.model.park()
 
     def _triple(self, sentence: Sentence, output: str, part: str) -> Triple:
         count = CONTEXT_SENTENCES[self._recipe] if part == "d-comet" else 0
@@ -90,7 +102,8 @@ class CometMetric(RatioMetric):
             scored += self.model.score(triples, self._known if keep else {})
         table = np.array(scored, np.float64).reshape(len(pairs), len(self._parts), 3)
         if not np.isfinite(table).all():
-            raise UserError(f"{self._checkpoint.name} gave a score that is not a number; its weights may be damaged")
+            cause = "its weights may be damaged" + ", or --comet-dtype float16 too narrow" * (self._dtype == "float16")
+            raise UserError(f"{self._checkpoint.name} gave a score that is not a number; {cause}")
         return table[:, :, 0], table[:, :, 1 : 1 + len(self.tallies)].max(1)
 
     def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:

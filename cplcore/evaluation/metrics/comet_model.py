@@ -1,13 +1,16 @@
 """Running a COMET model without Lightning's trainer, which would start a process group of its own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.evaluation.metrics.pretrained import fitting, length_batches, loading, padded_batches
+from cplcore.runtime.devices import free_memory
+from cplcore.runtime.keeping import ask_for_room
+from cplcore.runtime.stopwatch import stopwatch
 
 _ESTIMATOR_ROWS = 1024
 
@@ -37,19 +40,43 @@ class Embedded(NamedTuple):
     context_cut: bool
 
 
+def _widened(_: object, __: object, outputs: dict[str, Any]) -> dict[str, Any]:
+    """The encoder's states in float32, in which the layers are mixed and pooled, and the score is estimated."""
+    states = {name: outputs[name].float() for name in ("sentemb", "wordemb")}
+    return outputs | states | {"all_layers": [layer.float() for layer in outputs["all_layers"]]}
+
+
 class CometModel:
-    def __init__(self, checkpoint: CometCheckpoint, device: torch.device) -> None:
-        self.checkpoint, self.device = checkpoint, device
-        with loading(checkpoint.name):
-            self.model = checkpoint.load().to(device)
+    """It goes to the device to score, and waits on the host between uses."""
+
+    def __init__(self, checkpoint: CometCheckpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device, self.is_parked = checkpoint, device, True
+        with loading(checkpoint.name), stopwatch.loading():
+            self.model = checkpoint.load().cpu()
+        if dtype != torch.float32:
+            self.model.encoder.to(dtype).register_forward_hook(_widened)
         self.tokenizer = self.model.encoder.tokenizer
         self.room = self.model.encoder.max_positions - 4  # COMET's 510 tokens, less <s> and </s>
 
-    @torch.inference_mode()
+    def _unpark(self) -> None:
+        if self.is_parked:
+            with fitting(self.checkpoint.name), stopwatch.loading():
+                ask_for_room(sum(weight.nbytes for weight in self.model.parameters() if weight.device != self.device))
+                self.model.to(self.device)
+            self.is_parked = False
+
+    def park(self) -> None:
+        if not self.is_parked and self.device.type != "cpu":
+            with stopwatch.loading():
+                self.model.cpu()
+                free_memory(self.device)
+        self.is_parked = True
+
     def score(self, triples: Sequence[Triple], known: dict[Text, Embedded]) -> list[Verdict]:
         """Equal triples get equal scores, to the last bit. `known` holds earlier embeddings, and gets the new ones."""
         distinct = list(dict.fromkeys(triples))
-        with fitting(self.checkpoint.name):
+        self._unpark()
+        with fitting(self.checkpoint.name), torch.inference_mode():
             scored = self._by_parts(distinct, known) if self.checkpoint.pools_by_average else self._jointly(distinct)
         return [scored[triple] for triple in triples]
 

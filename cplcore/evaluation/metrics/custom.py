@@ -15,6 +15,7 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest
+from cplcore.runtime.keeping import ask_for_room
 from cplcore.runtime.ledger import file_digest
 
 
@@ -104,6 +105,7 @@ class FunctionMetric(RatioMetric):
     def _scores(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[float]:
         if not outputs:
             return []
+        ask_for_room(math.inf)  # it may load a model of any size
         with self._users_code():
             returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences])
             scores = [float(score) for score in returned]

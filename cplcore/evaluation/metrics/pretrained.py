@@ -17,8 +17,10 @@ from cplcore.prompts.sentencepiece_model import is_whole_model
 from cplcore.runtime.devices import free_memory
 from cplcore.runtime.errors import UserError, out_of_memory_advice, require_extra
 from cplcore.runtime.files import digest
+from cplcore.runtime.keeping import ask_for_room
 from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.ranks import Ranks
+from cplcore.runtime.stopwatch import stopwatch
 from cplcore.runtime.text import refuse_lfs_pointers
 
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "*.model", "vocab.*", "merges.txt"]
@@ -52,7 +54,8 @@ def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def files_digest(*files: Path) -> str:
     """Of every byte: a sample would miss a tuned head, or a setting within a checkpoint."""
-    return digest([file_digest(path) for path in files])[:12]
+    with stopwatch.loading():
+        return digest([file_digest(path) for path in files])[:12]
 
 
 def length_batches(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
@@ -156,9 +159,10 @@ class TransformerMetric(RatioMetric):
 
     @cached_property
     def model(self) -> Any:
-        _ = self.weight_files  # downloads them
-        with loading(self.model_name, self._setting_files):
-            return self.load().to(self.device).float().eval()
+        with stopwatch.loading():
+            ask_for_room(2 * sum(path.stat().st_size for path in self.weight_files))  # they may be stored in 16 bits
+            with loading(self.model_name, self._setting_files):
+                return self.load().to(self.device).float().eval()
 
     def release(self) -> None:
         if vars(self).pop("model", None) is not None:

@@ -1,5 +1,6 @@
 """Our scores against unbabel-comet's own `predict`, on small random checkpoints."""
 
+import gc
 import json
 import shutil
 import sys
@@ -18,6 +19,7 @@ from cplcore.evaluation.metrics.loading import load_metric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
+from tests.commands import write_jsonl
 from tests.evaluation.metrics.tiny_comet import write_tiny_comet
 from tests.model.lfs import LFS_POINTER
 from tests.tiny_models import DEMO
@@ -224,14 +226,53 @@ def test_the_reported_mean_can_leave_out_each_documents_opening(checkpoint):
     assert len(signatures | {metric_of("d-comet", folder).signature}) == 3
 
 
-def test_weights_are_loaded_late_and_can_be_released(checkpoint):
-    metric = metric_of("comet", checkpoint("regression") / "checkpoints/model.ckpt")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_weights_are_loaded_late_and_once_and_wait_on_the_host(checkpoint, device):
+    pytest.importorskip("comet")
+    file = checkpoint("regression", seed=1) / "checkpoints/model.ckpt"
+    metric, in_context = (metric_of(name, file, device) for name in ("comet", "d-comet"))
     assert metric.signature and "model" not in vars(metric)
     first = scores_of(metric, SENTENCES, CANDIDATES)
-    weights = weakref.ref(metric.model.model.encoder)
+    encoder = weakref.ref(metric.model.model.encoder)
     metric.release()
-    assert weights() is None
+    assert all(weight.is_cpu for weight in encoder().parameters()) and in_context.model is metric.model
     assert scores_of(metric, SENTENCES, CANDIDATES) == first
+    del metric, in_context
+    gc.collect()
+    assert encoder() is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "kind"), [("comet-mean", "regression"), ("cometkiwi", "kiwi"), ("xcomet", "xcomet")])
+def test_16_bits_move_the_scores_a_little_and_are_in_the_signature(checkpoint, name, kind, device):
+    pytest.importorskip("comet")
+    exact = metric_of(name, checkpoint(kind), device)
+    expected = scores_of(exact, SENTENCES[:4], CANDIDATES[:4])
+    assert exact.signature == metric_of(name, checkpoint(kind), comet_dtype="float32").signature
+    for dtype, tolerance in {"float16": 2e-3, "bfloat16": 2e-2}.items():
+        narrow = metric_of(name, checkpoint(kind), device, comet_dtype=dtype)
+        assert 0 < np.abs(np.subtract(scores_of(narrow, SENTENCES[:4], CANDIDATES[:4]), expected)).max() < tolerance
+        assert narrow.signature.replace(f"|dtype:{dtype}", "") == exact.signature != narrow.signature
+
+
+def test_stored_scores_serve_only_in_the_type_that_is_asked_for(cpl, checkpoint, tmp_path):
+    texts = [{"condition": "sent", "text": text, "score": 0} for text in CANDIDATES[0][:2]]
+    row = {
+        "doc": "a",
+        "index": 0,
+        "src": ROWS[0].src,
+        "ref": ROWS[0].ref,
+        "prompts": {"sent": "p"},
+        "candidates": texts,
+    }
+    file = write_jsonl(tmp_path / "0.jsonl", [row])
+    options = {"metric": "comet", "metric_models": f"comet={checkpoint('regression')}"}
+    options |= {"min_words": 0, "min_score": -9, "min_margin": 0, "max_margin": 9}
+    steps = [(None, True), ("float32", False), ("float16", True), ("float16", False), (None, False), ("float32", True)]
+    for number, (dtype, is_computed) in enumerate(steps):
+        cpl("sample", candidates=file, **options, comet_dtype=dtype, out=(out := tmp_path / str(number)))
+        assert (out / "candidates.jsonl").exists() == is_computed
+        file = out / "candidates.jsonl" if is_computed else file
 
 
 def test_a_model_that_cannot_give_the_metric_is_refused(checkpoint):

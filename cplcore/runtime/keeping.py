@@ -1,0 +1,42 @@
+"""What a process keeps loaded from one stage of a recipe to the next, and how it gives way when memory is short."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+_T = TypeVar("_T")
+_slots = ContextVar[dict[str, tuple[object, Any]]]("slots")
+
+
+@contextmanager
+def keeping_loaded() -> Iterator[None]:
+    token = _slots.set({})
+    try:
+        yield
+    finally:
+        _slots.reset(token)
+
+
+def reused(slot: str, key: object, make: Callable[[], _T]) -> _T:
+    """`make()`. Inside `keeping_loaded`, a slot keeps its last result, which serves while the key stays equal."""
+    slots = _slots.get({})
+    if slot not in slots or slots[slot][0] != key:
+        slots.pop(slot, None)  # first, so that the two are never in memory together
+        slots[slot] = key, make()
+    return slots[slot][1]
+
+
+class Reloadable(Protocol):
+    def give_way(self, needed_bytes: float) -> None:
+        """Leave the device, unless that much more fits on it."""
+
+
+giving_way = WeakSet[Reloadable]()
+
+
+def ask_for_room(needed_bytes: float) -> None:
+    """Before other weights go to the device."""
+    for holder in list(giving_way):
+        holder.give_way(needed_bytes)
