@@ -73,6 +73,9 @@ PARTS = {
     "time-scoring": _benchmark(
         "scoring", "--encoder random-large --sentences 48", "--encoder random-small --sentences 1 --repeats 1"
     ),
+    "time-pipeline": _benchmark(
+        "pipeline", "--model Qwen3-4B --share 0.03", "--model tiny --encoder random-small --share 0.002", every_gpu=True
+    ),
 }
 
 
@@ -109,7 +112,8 @@ def run_part(part: Part, seconds: float, rehearse: bool, result: Path) -> dict[s
     command = part.rehearsal if rehearse else part.command
     if not part.is_benchmark:
         return {"command": command} | run_python(shlex.split(command), seconds)
-    python = str(PEERS) if PEERS.exists() and "benchmarks.scoring" not in command else sys.executable
+    needs_comet = "benchmarks.scoring" in command or "benchmarks.pipeline" in command
+    python = str(PEERS) if PEERS.exists() and not needs_comet else sys.executable
     result.parent.mkdir(parents=True, exist_ok=True)
     result.unlink(missing_ok=True)
     record = {"command": command} | run_python([*shlex.split(command), "--out", str(result)], seconds, python)

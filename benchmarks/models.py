@@ -48,11 +48,17 @@ def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype
     return model
 
 
-def write_random_model(folder: Path, shape: dict[str, Any], seed: int = 0) -> None:
+def write_random_model(
+    folder: Path,
+    shape: dict[str, Any],
+    seed: int = 0,
+    device: torch.device | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> None:
     """A checkpoint that still lacks its tokenizer."""
     write_json(folder / "config.json", shape)
-    tensors = checkpoint_tensors(random_model(shape, torch.device("cpu"), torch.float32, seed))
-    save_tensors(folder / "model.safetensors", {name: tensor.clone() for name, tensor in tensors})
+    tensors = checkpoint_tensors(random_model(shape, device or torch.device("cpu"), dtype, seed))
+    save_tensors(folder / "model.safetensors", {name: tensor.to("cpu", copy=True) for name, tensor in tensors})
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
-from itertools import count, islice
+from itertools import combinations, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from benchmarks import harness
 from benchmarks.comet_checkpoint import save_checkpoint, write_encoder
 from cplcore.corpus.corpus import Sentence, place_in_documents
 from cplcore.corpus.formats.segment import Segment
+from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.metrics.comet import CometMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.preference.candidate_scores import score_sentences
@@ -29,6 +30,7 @@ CANDIDATES = 18
 CONTEXT = 2  # sentences, as in the paper
 # Hidden size, layers and heads, for random weights and a tokenizer of the corpus's words: these need no download.
 SHAPES = {"random-large": (1024, 24, 16), "random-small": (64, 1, 2)}
+NOT_MEASURED: dict[str, Any] = {"not_measured": "unbabel-comet is not installed"}
 
 
 def _reworded(text: str, chance: random.Random) -> str:
@@ -62,13 +64,12 @@ def workload(data: Path, size: int) -> tuple[list[Sentence], list[list[str]]]:
     return sentences, [candidates(sentence.ref or "") for sentence in sentences]
 
 
-def build_checkpoint(folder: Path, encoder: str, data: Path) -> Path:
-    """wmt22-comet-da's class and estimator, untrained, on `encoder`."""
+def build_checkpoint(folder: Path, encoder: str, texts: list[str]) -> Path:
+    """wmt22-comet-da's class and estimator, untrained, on `encoder`. A random one knows the words of `texts`."""
     from comet.models import RegressionMetric
 
     torch.manual_seed(0)
     if shape := SHAPES.get(encoder):
-        texts = [json.loads(line)[side] for line in data.read_bytes().splitlines() for side in ("src", "ref")]
         encoder = str(write_encoder(folder / "encoder", texts, *shape))
     settings = {"layer_transformation": "sparsemax", "layer_norm": False, "load_pretrained_weights": not shape}
     return save_checkpoint(RegressionMetric(pretrained_model=encoder, **settings), folder)
@@ -147,13 +148,44 @@ def memory(metric: CometMetric, data: Path, size: int) -> dict[str, Any]:
     return {"sentences": size, "peak_extra_bytes": peak, "text_bytes": text_bytes}
 
 
+def narrow_types(options: MetricSettings, data: Path, size: int, device: torch.device) -> dict[str, Any]:
+    """How far 16 bits move `comet-mean`, on the real candidates of sentences from all over a candidates file."""
+    rows = [json.loads(line) for line in data.read_bytes().splitlines()]
+    if not all("candidates" in row for row in rows):
+        raise SystemExit(f"{data}: --dtypes needs a candidates file as --data")
+    sentences = place_in_documents(Segment(row["doc"], row["src"], row["ref"]) for row in rows)
+    chosen = range(0, len(rows), max(1, len(rows) // size))[:size]
+    texts = [list(dict.fromkeys(own["text"] for own in rows[number]["candidates"])) for number in chosen]
+
+    def scored(dtype: str) -> tuple[Statistics, Statistics]:
+        """All scores, and the margin between each two candidates of a sentence."""
+        metric = CometMetric("comet-mean", options.model_copy(update={"comet_dtype": dtype}), Ranks(device.type))
+        results = score_sentences(metric, [sentences[n] for n in chosen], texts, Journal(None, Ranks(device.type)))
+        scores = [result["scores"][metric.name] for result in results]
+        return np.concatenate(scores), np.array([a - b for own in scores for a, b in combinations(own, 2)])
+
+    exact, margins = scored("float32")
+    figures: dict[str, Any] = {"scores": len(exact), "score_deviation": float(exact.std()), "pairs": len(margins)}
+    for dtype in ("float16", "bfloat16"):
+        scores, own_margins = scored(dtype)
+        figures[dtype] = {
+            "mean_difference": float(np.abs(scores - exact).mean()),
+            "largest_difference": float(np.abs(scores - exact).max()),
+            "pairs_reversed": int((margins * own_margins < 0).sum()),
+        }
+    return figures
+
+
 def measure(arguments: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    texts = [json.loads(line)[side] for line in arguments.data.read_bytes().splitlines() for side in ("src", "ref")]
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint = arguments.checkpoint or build_checkpoint(Path(folder), arguments.encoder, arguments.data)
+        checkpoint = arguments.checkpoint or build_checkpoint(Path(folder), arguments.encoder, texts)
         options = MetricSettings.model_validate({"metric_models": f"comet={checkpoint}"})
         if arguments.memory:
             metric = CometMetric("comet-mean", options, Ranks(device.type))
             return {"memory": [memory(metric, arguments.data, arguments.sentences * times) for times in (1, 10)]}
+        if arguments.dtypes:
+            return narrow_types(options, arguments.data, arguments.sentences, device)
         work = workload(arguments.data, arguments.sentences)
         return {
             name: compare(CometMetric(name, options, Ranks(device.type)), *work, arguments.repeats)
@@ -170,12 +202,13 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--memory", action="store_true", help="measure memory at 1 and 10 times --sentences, not time")
+    parser.add_argument("--dtypes", action="store_true", help="measure how far 16 bits move the scores, not time")
     parser.add_argument(
         "--out", type=Path, default="runs/benchmarks/scoring.json", help="the result file (%(default)s)"
     )
     arguments, device = parser.parse_args(), harness.default_device()
     installed = importlib.util.find_spec("comet")
-    result = measure(arguments, device) if installed else {"not_measured": "unbabel-comet is not installed"}
+    result = measure(arguments, device) if installed else NOT_MEASURED
     print(json.dumps(result, indent=1))
     settings = vars(arguments) | {"data": "/".join(arguments.data.parts[-2:]), "candidates": CANDIDATES}
     del settings["out"]

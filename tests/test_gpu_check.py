@@ -78,3 +78,10 @@ def test_every_part_in_rehearsal(tmp_path):
     assert len(errors) == 4 and max(errors) < 1e-5
     assert "scaling" in ranks and len(ranks["systems"]["ours"]["packed_tokens_by_rank"]) == 2
     assert generation["8 samples"].keys() >= {"ours", "transformers"} <= generation["greedy"].keys()
+
+    pipeline = records["time-pipeline"]["result"]
+    paper, strided = (pipeline["windows"][name] for name in ("paper", "strided"))
+    assert list(paper["seconds"]) == ["SFT", "sampling", "scoring", "CPL", "evaluation", "all stages"]
+    assert paper["work"]["pairs"] == strided["work"]["pairs"] == round(16_506 * 0.002) and pipeline["ranks"] == 2
+    assert paper["work"]["tokens a sample"] == pytest.approx(48, rel=0.2)
+    assert strided["work"]["SFT tokens"] < paper["work"]["SFT tokens"]

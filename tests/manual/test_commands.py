@@ -95,6 +95,8 @@ def run_command(words):
             assert main([verb, *shrunk(verb, arguments)]) == 0
         case ["python", "train.py" | "sample.py" | "eval.py" as script, *arguments]:
             run_program("python", ROOT / script, *shrunk(Path(script).stem, arguments))
+        case _ if "-m" in words and (module := words[words.index("-m") + 1]).startswith("benchmarks."):
+            check_benchmark_flags(module, words[words.index(module) + 1 :])
         case ["torchrun", "--nproc-per-node", "8", *program]:
             verb = program[2] if program[0] == "-m" else Path(program[0]).stem
             program[0] = program[0] if program[0] == "-m" else ROOT / program[0]
@@ -105,8 +107,6 @@ def run_command(words):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 job = SLURM_JOB | {"MASTER_PORT": str(probe.getsockname()[1]), "PET_LOCAL_ADDR": "127.0.0.1"}
             run_program("bash", ROOT / script, verb, *shrunk(verb, arguments), **job)
-        case _ if "-m" in words and (module := words[words.index("-m") + 1]).startswith("benchmarks."):
-            check_benchmark_flags(module, words[words.index(module) + 1 :])
         case ["make", *targets]:
             run_program("make", "--dry-run", "--directory", ROOT, *targets)
         case ["pip", "install", "-e", extra]:

@@ -19,7 +19,7 @@ _KINDS = (*REGRESSION, "unified_metric", "xcomet_metric", "ranking_metric")
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """COMET sets up the root logger at import, and Lightning has advice for every checkpoint."""
     root, disabled = logging.getLogger(), logging.root.manager.disable
     handlers, level = root.handlers[:], root.level
@@ -72,7 +72,7 @@ class CometCheckpoint:
         return folder / _CHECKPOINT_FILE
 
     def load(self) -> Any:
-        with _quietly():
+        with quietly():
             try:
                 from comet import load_from_checkpoint
             except ImportError as error:
