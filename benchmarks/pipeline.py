@@ -30,7 +30,7 @@ from cplcore.cli.job import LockedFolder, open_model, staying_joined
 from cplcore.cli.options import VERBS, SampleOptions
 from cplcore.cli.recipes.worker import run_afresh
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.decoding.generator import LENGTH_ALLOWANCE
+from cplcore.decoding.tasks import LENGTH_ALLOWANCE
 from cplcore.evaluation.metrics.comet_checkpoint import quietly
 from cplcore.preference.candidates import sample
 from cplcore.preference.settings import SampleSettings

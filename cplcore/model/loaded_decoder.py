@@ -32,7 +32,8 @@ class LoadedDecoder:
         make = partial(ResidentDecoder, self.ranks.device)
         if self.keep_loaded:
             return make()
-        resident = reused("decoder", (self.source.version, self.dtype, self.ranks.device), make)
+        key = self.source.version, self.dtype, self.ranks.device
+        resident = reused("decoder", key, make, free=ResidentDecoder.unload)
         giving_way.add(resident)
         return resident
 

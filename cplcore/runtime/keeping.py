@@ -19,10 +19,12 @@ def keeping_loaded() -> Iterator[None]:
         _slots.reset(token)
 
 
-def reused(slot: str, key: object, make: Callable[[], _T]) -> _T:
+def reused(slot: str, key: object, make: Callable[[], _T], free: Callable[[_T], None] | None = None) -> _T:
     """`make()`. Inside `keeping_loaded`, a slot keeps its last result, which serves while the key stays equal."""
     slots = _slots.get({})
     if slot not in slots or slots[slot][0] != key:
+        if free and slot in slots:
+            free(slots[slot][1])
         slots.pop(slot, None)  # first, so that the two are never in memory together
         slots[slot] = key, make()
     return slots[slot][1]

@@ -26,7 +26,8 @@ def run_afresh(work: Callable[[], object], started: float | None = None) -> None
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()  # the shapes that it has seen decide what it compiles next
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    free_memory(device)
+    if device.type == "cuda":  # where the stage sizes its batches by the free memory
+        free_memory(device)
     reset_peak_memory(device)
     work()
 
