@@ -1,6 +1,7 @@
 """`cpl run`: a recipe's stages in order, then one report over them all."""
 
 import os
+from contextlib import closing
 from typing import Any
 
 from tabulate import tabulate
@@ -73,9 +74,7 @@ def _report(stages: list[Stage], note: str, published: Published, times: Table) 
     return Report(evaluations, baselines, own_folder=False, background=background)
 
 
-def run(options: RunOptions) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("start `cpl run` without torchrun: it launches its workers on all GPUs itself")
+def _run_recipe(options: RunOptions, workers: Workers) -> None:
     recipe = read_recipe_file(options.recipe, options.set)
     stages = read_stages(recipe, options.out, options.only)
     systems = [stage.system for stage in stages if stage.command == "eval"]
@@ -90,7 +89,7 @@ def run(options: RunOptions) -> None:
     note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
     with LockedFolder(options, "run", Ranks()) as out:
         out.claim(REPORT_FILES if systems else ())
-        with Workers(options.ranks) as workers:
+        with closing(workers):  # before the lock is given up
             for number, stage in enumerate(stages, 1):
                 _run_stage(stage, f"[{number}/{len(stages)}] {stage.name}", options, workers)
         if systems:
@@ -99,3 +98,10 @@ def run(options: RunOptions) -> None:
             print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
     if note:
         print(f"\n{note}")
+
+
+def run(options: RunOptions) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("start `cpl run` without torchrun: it launches its workers on all GPUs itself")
+    with closing(Workers(options.ranks)) as workers:  # already now, so that the tokenizer which the checks read is kept
+        _run_recipe(options, workers)

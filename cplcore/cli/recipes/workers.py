@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any, NamedTuple
@@ -83,23 +83,21 @@ class _Launched:
         self.process.communicate()
 
 
-class Workers(ExitStack):
-    """For a `with` block, at whose end all that was kept is freed."""
+class Workers:
+    """This process is the worker until a stage needs others. `close` frees all that was kept."""
 
     def __init__(self, ranks: int | None) -> None:
-        super().__init__()
-        self.ranks = ranks
-        self._needs: _Needs | None = None
-        self._launched: _Launched | None = None
+        self.ranks, self._held = ranks, ExitStack()
+        self._replace(_Needs())
+
+    def close(self) -> None:
+        self._held.close()
 
     def _replace(self, needs: _Needs) -> None:
         self.close()
-        self._needs, self._launched = needs, None
-        if needs == _Needs():
-            self.enter_context(keeping_loaded())
-        else:
-            self._launched = _Launched(needs)
-            self.callback(self._launched.close)
+        self._needs = needs
+        self._launched = None if needs == _Needs() else _Launched(needs)
+        self._held.enter_context(closing(self._launched) if self._launched else keeping_loaded())
 
     def run(self, stage: Stage, values: dict[str, Any], output: StageLog) -> None:
         if stage.command in _PARALLEL_COMMANDS:
