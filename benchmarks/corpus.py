@@ -36,7 +36,7 @@ def write_corpus(path: Path, lines: int) -> int:
 
 def measure(path: Path, lines: int) -> dict[str, Any]:
     size = write_corpus(path, lines)
-    options = CorpusOptions(data=str(path), src_lang="en", tgt_lang="de")
+    options = CorpusOptions(data=[str(path)], src_lang="en", tgt_lang="de")
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         start, cpu_start = time.perf_counter(), time.process_time()
         extra = peak_extra_bytes(lambda: run(options), CPU)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors and type checkers, which take `X as X` for an export
     from cplcore.cli.job import join_ranks as join_ranks
     from cplcore.corpus.reading import read_corpus as read_corpus
+    from cplcore.decoding.serving import build_prompt as build_prompt
     from cplcore.decoding.translator import Translator as Translator
     from cplcore.evaluation.evaluate import evaluate as evaluate
     from cplcore.evaluation.scoring import score as score
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "join_ranks": "cli.job",
     "read_corpus": "corpus.reading",
+    "build_prompt": "decoding.serving",
     "Translator": "decoding.translator",
     "translate": "evaluation.translating",
     "evaluate": "evaluation.evaluate",

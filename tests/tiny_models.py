@@ -53,7 +53,9 @@ def tiny_tokenizer(family):
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     texts = [text for line in DEMO["sft"].read_text().splitlines() for text in json.loads(line).values()]
     trainer = trainers.BpeTrainer(vocab_size=500, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
-    core.train_from_iterator(texts + [*WORDINGS["paper"], "English French German"] * 5, trainer)
+    core.train_from_iterator(
+        texts + [WORDINGS["paper"].sent, WORDINGS["paper"].ctx, "\n", "English French German"] * 5, trainer
+    )
     if family in ("llama", "mistral"):
         # As in Llama 3: both the tokenizer and the template add BOS, and eos_token does not end a turn.
         bos, eos = "<|begin_of_text|>", "<|end_of_text|>"

@@ -46,7 +46,9 @@ def write_untrained_model(folder: Path, language: Language, seed: int) -> None:
     tokenizer = Tokenizer(WordLevel(unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     trainer = WordLevelTrainer(special_tokens=["<unk>", "<|endoftext|>"], show_progress=False)
-    tokenizer.train_from_iterator([*language.spellings(), *WORDINGS["paper"], "English French sentence"], trainer)
+    tokenizer.train_from_iterator(
+        [*language.spellings(), WORDINGS["paper"].sent, WORDINGS["paper"].ctx, "\n", "English French sentence"], trainer
+    )
     models.write_random_model(folder, SHAPE | {"vocab_size": tokenizer.get_vocab_size()}, seed)
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"eos_token": "<|endoftext|>"})

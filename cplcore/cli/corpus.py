@@ -3,31 +3,41 @@
 import json
 import sys
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from cplcore.cli.download import fetch, is_url
 from cplcore.cli.job import LockedFolder
 from cplcore.cli.options import CorpusOptions
+from cplcore.corpus.counts import CorpusCounts, count_leaks
+from cplcore.corpus.directions import with_reverses
+from cplcore.corpus.formats.columns import is_taken
 from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.reading import read_segments
+from cplcore.corpus.reading import labelled_parts
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.corpus.split import CorpusCounts, count_leaks, split_corpus
+from cplcore.corpus.split import split_corpora
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import json_line, write_lines
 from cplcore.runtime.ranks import Ranks
 
 
-def _as_json(row: Segment) -> str:
-    return json_line({"doc": row.doc, "src": row.src, "ref": row.ref})
+def _as_row(segment: Segment) -> dict[str, Any]:
+    return {"doc": segment.doc, "src": segment.src, "ref": segment.ref, **segment.direction.languages}
 
 
-def _write_split(corpus: CorpusFiles, options: CorpusOptions, out: Path) -> None:
+def _with_fields(segment: Segment) -> str:
+    """A split keeps the other columns, for a prompt file to name."""
+    return json_line(_as_row(segment) | {name: value for name, value in segment.fields.items() if not is_taken(name)})
+
+
+def _write_split(corpora: list[CorpusFiles], options: CorpusOptions, out: Path) -> None:
     sizes = {"sft": options.sft_sentences, "preference": options.preference_docs, "test": options.test_docs}
-    splits, counts = split_corpus(corpus, sizes), {name: CorpusCounts() for name in sizes}
+    splits, counts = split_corpora(corpora, sizes), {name: CorpusCounts() for name in sizes}
     with LockedFolder(options, "corpus", Ranks()) as folder:
         folder.claim([f"{name}.jsonl" for name in splits])
         for name, rows in splits.items():
-            write_lines(out / f"{name}.jsonl", map(_as_json, counts[name].count(rows)))
+            write_lines(out / f"{name}.jsonl", map(_with_fields, counts[name].count(rows)))
             log.info("%s: %s", out / f"{name}.jsonl", counts[name])
         folder.record({}, counts={name: asdict(own) for name, own in counts.items()}, leaks=count_leaks(splits))
     if options.stats:
@@ -35,17 +45,19 @@ def _write_split(corpus: CorpusFiles, options: CorpusOptions, out: Path) -> None
 
 
 def run(options: CorpusOptions) -> None:
-    path = fetch(options.data) if is_url(options.data) else Path(options.data)
-    corpus, counts = options.part(CorpusFiles, data=path), CorpusCounts()
+    paths = [fetch(name) if is_url(name) else Path(name) for name in options.data]
+    corpora, counts = options.model_copy(update={"data": paths}).corpora(), CorpusCounts()
     if options.out:
-        return _write_split(corpus, options, options.out)
-    for row in counts.count(read_segments(corpus)):
+        return _write_split(corpora, options, options.out)
+    segments = chain.from_iterable(labelled_parts(corpora))
+    for segment in counts.count(with_reverses(segments) if options.both_directions else segments):
         if not options.stats:
-            sys.stdout.buffer.write(f"{_as_json(row)}\n".encode())  # UTF-8, whatever the locale
+            sys.stdout.buffer.write(f"{json_line(_as_row(segment))}\n".encode())  # UTF-8, whatever the locale
     sys.stdout.flush()
+    name = ", ".join(map(str, paths))
     if not counts.segments:
-        raise UserError(f"{path}: the corpus is empty")
+        raise UserError(f"{name}: the corpus is empty")
     if options.stats:
         print(json.dumps(asdict(counts), indent=2))
     else:
-        log.info("%s: %s", path, counts)
+        log.info("%s: %s", name, counts)

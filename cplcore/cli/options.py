@@ -1,15 +1,17 @@
 """Each verb's options: the settings of the parts that it calls, and its files. Flags, --config and recipes use them."""
 
 from collections.abc import Callable
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
+from cplcore.corpus.mix import SeveralCorpora
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, TranslateSettings
 from cplcore.model.settings import ModelFiles, ModelSettings
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.settings import Count, File, Files, Names, Settings, option
+from cplcore.runtime.settings import Count, File, Files, Names, Settings, Texts, option
 from cplcore.training.settings import TrainSettings
 
 
@@ -21,23 +23,27 @@ class _HeldOutFiles(Settings):
     valid_docs: File | None = option(None, "as --docs, for --valid-data")
 
 
-class TrainOptions(TrainSettings, _HeldOutFiles, ModelSettings, CorpusFiles):
+class TrainOptions(TrainSettings, _HeldOutFiles, ModelSettings, SeveralCorpora):
     """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
 
-    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)  # type: ignore[assignment]
+    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
 
+    listed_in_release_1 = "data"
+
     def _check(self) -> None:
         self.require("model")
-        self.check_against(len(self.data), bool(self.valid_data), self.dtype)
+        self.check_against(len(self.corpora()), bool(self.valid_data), self.dtype)
         if (self.valid_ref or self.valid_docs) and not (self.valid_data and self.objective == "sft"):
             raise UserError("--valid-ref and --valid-docs go with --valid-data and --objective sft")
-        if (self.ref or self.docs) and (self.objective != "sft" or len(self.data) > 1):
-            raise UserError("--ref and --docs go with --objective sft and one --data file")
+        if (self.ref or self.docs) and self.objective != "sft":
+            raise UserError("--ref and --docs go with --objective sft")
+        if self.objective == "lm" and (self.directions or self.both_directions):
+            raise UserError("--objective lm learns plain text, which has no direction")
 
 
-class SampleOptions(SampleSettings, SelectSettings, ModelSettings, CorpusFiles):
+class SampleOptions(SampleSettings, SelectSettings, ModelSettings, SeveralCorpora):
     """Sample translations under both conditions, score them and select preference pairs."""
 
     out: File = option(..., "folder for candidates.jsonl and pairs.jsonl")
@@ -51,15 +57,26 @@ class SampleOptions(SampleSettings, SelectSettings, ModelSettings, CorpusFiles):
             raise UserError("--candidates selects again from a file; leave out --model, --adapter and --data")
 
 
-class EvalOptions(EvaluateSettings, ModelSettings, CorpusFiles):
+class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
     """Score a model's greedy translations under both conditions, or any systems' output files, and write a report."""
 
     out: File = option(..., "folder for the translations, scores.json and report.html")
     hyp: Files = option([], "score these systems' outputs, with no model; the first is the baseline")
-    ref: Files = option([], "reference translations, one a line; BLEU and chrF use every file")  # type: ignore[assignment]
+    ref: Files = option([], "reference translations, one a line; with one --data, BLEU and chrF use every file")
     metrics: Names = option(list(DEFAULT_METRICS), "metrics, separated by commas", min_length=1)
 
+    listed_in_release_1 = "ref"
+
+    @property
+    def further_references(self) -> list[Path]:
+        return self.ref[1:] if max(len(self.data), len(self.directions)) < 2 else []
+
+    def _columns(self) -> dict[str, list[Any]]:
+        return super()._columns() | ({"ref": self.ref[:1]} if self.further_references else {})
+
     def _check(self) -> None:
+        if (len(self.corpora()) > 1 or self.both_directions) and (self.further_references or not self.data):
+            raise UserError("a mix of corpora or directions needs --data, and one reference for each")
         if self.hyp:
             if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
@@ -81,10 +98,10 @@ class TranslateOptions(TranslateSettings, ModelSettings, CorpusFiles):
         self.require("model")
 
 
-class CorpusOptions(CorpusFiles):
+class CorpusOptions(SeveralCorpora):
     """Print a corpus as it was read, or split it by whole documents."""
 
-    data: str = option(..., "the corpus, or its source side: a file or an http(s) URL")  # type: ignore[assignment]
+    data: Texts = option(..., "the corpus, or its source side: a file or an http(s) URL", min_length=1)  # type: ignore[assignment]
     stats: bool = option(False, "print statistics as JSON, in place of the corpus")
     out: File | None = option(None, "folder for the split: sft.jsonl, preference.jsonl and test.jsonl")
     sft_sentences: Count = option(20_000, "the SFT split takes documents until it has this many sentences", ge=0)

@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import tomllib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -12,14 +11,7 @@ from pydantic import ValidationError
 from cplcore import __version__
 from cplcore.cli.options import VERBS, Verb
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.settings import Settings, flag
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise UserError(f"{path}: not valid TOML: {error}") from None
+from cplcore.runtime.settings import Settings, flag, read_toml
 
 
 def checked_table(kind: type[Settings], table: dict[str, Any], where: str) -> dict[str, Any]:
@@ -69,7 +61,7 @@ def _add_options(parser: argparse.ArgumentParser, verb: Verb) -> None:
             elif choices := [get_args(member) for member in types if get_origin(member) is Literal]:
                 settings["choices"] = choices[0]
             if name == verb.positional:
-                group.add_argument(name, nargs="?", default=None, **settings)
+                group.add_argument(name, nargs="*" if "nargs" in settings else "?", default=None, help=settings["help"])
             else:
                 group.add_argument(flag(name), **settings)
 
@@ -81,8 +73,12 @@ def parse_arguments(arguments: list[str]) -> tuple[Verb, Settings]:
     for name, verb in VERBS.items():
         about, usage = verb.options.__doc__, f"cpl {name} {verb.positional or ''}".rstrip() + " [options]"
         _add_options(verbs.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), verb)
-    given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
+    given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value not in (None, [])}
     verb, config = VERBS[given.pop("verb")], given.pop("config", None)
+    # As in `cpl corpus --ref a.de a.en`: an option that takes several files has taken the corpus too.
+    overfull = [name for name in ("ref", "docs") if verb.positional == "data" and len(given.get(name, ())) > 1]
+    if "data" not in given and len(overfull) == 1 and len(given[overfull[0]]) == 2:
+        given["data"] = given[overfull[0]].pop()
     from_file = checked_table(verb.options, read_toml(config), str(config)) if config else {}
     options: Any = verb.options.checked(from_file | given)
     if config and options.out and options.out.exists() and options.out.samefile(config):

@@ -4,7 +4,7 @@ from typing import Any
 
 from cplcore.cli.job import LockedFolder, join_ranks, open_model
 from cplcore.cli.options import SampleOptions
-from cplcore.corpus.settings import CorpusFiles
+from cplcore.corpus.reading import read_corpora
 from cplcore.preference.selecting import listed_counts, select
 from cplcore.preference.settings import SampleSettings, SelectSettings
 
@@ -26,7 +26,8 @@ def run(options: SampleOptions) -> None:
         else:
             from cplcore.preference.candidates import sample
 
-            model, corpus = open_model(options, ranks), options.part(CorpusFiles)
+            model = open_model(options, ranks)
+            corpus = read_corpora(options.corpora(), model.prompting.languages)
             candidates = sample(model, corpus, metric=options.metric, out=out, **options.given(SampleSettings))
             select(candidates, out=out, **filters)
         if ranks.is_main:

@@ -25,10 +25,10 @@ def _dry_run(options: TrainOptions, sources: list[CorpusFiles], held_out: Corpus
 
 
 def run(options: TrainOptions) -> None:
-    sources = [options.part(CorpusFiles, data=path) for path in options.data]
-    held_out = None
+    sources, held_out = options.corpora(), None
     if options.valid_data:
-        held_out = options.part(CorpusFiles, data=options.valid_data, ref=options.valid_ref, docs=options.valid_docs)
+        files = sources[0] if len(options.directions) == 1 else options
+        held_out = files.part(CorpusFiles, data=options.valid_data, ref=options.valid_ref, docs=options.valid_docs)
     if options.dry_run:
         return _dry_run(options, sources, held_out) if os.environ.get("RANK", "0") == "0" else None
     with join_ranks(options.device, sharded=not options.lora_rank) as ranks:

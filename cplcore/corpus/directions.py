@@ -34,7 +34,7 @@ def direction_by_name(files: CorpusFiles, known: Direction) -> Direction:
     if pair and all(map(is_well_known, pair)):
         so_far = known.or_else(found)
         for option in (Direction(*pair), Direction(*pair).reverse):  # many such names are in alphabetical order
-            if all(same_language(own, other) for own, other in zip(option, so_far, strict=True) if other):
+            if all(same_language(own, other) for own, other in zip(option, so_far, strict=True) if own and other):
                 found = found.or_else(option)
                 break
     source, target = known.or_else(found)
@@ -43,15 +43,16 @@ def direction_by_name(files: CorpusFiles, known: Direction) -> Direction:
     return Direction(*(None if own else new for own, new in zip(known, found, strict=True)))
 
 
-def require_named_as_asked(files: CorpusFiles) -> None:
-    """For one of several plain corpora, where an option that suits the first would mislabel the next."""
-    named = zip(Direction._fields, (files.data, files.ref), _by_suffixes(files), files.direction, strict=True)
-    for key, path, found, wanted in named:
-        if found and wanted and not same_language(found, wanted):
-            raise UserError(
-                f"by its name, {path} is not in {wanted}, which {flag(key)} or the adapter asks for; "
-                f"to take each file's own language, pass {flag(key)} ''"
-            )
+def require_named_as_asked(corpora: Sequence[CorpusFiles]) -> None:
+    """Among several plain corpora, an option that suits the first would mislabel the next."""
+    for files in corpora if len(corpora) > 1 else ():
+        named = zip(Direction._fields, (files.data, files.ref), _by_suffixes(files), files.direction, strict=True)
+        for key, path, found, wanted in named:
+            if found and wanted and not same_language(found, wanted):
+                raise UserError(
+                    f"by its name, {path} is not in {wanted}, which an option or the adapter asks for; "
+                    f"give each corpus its own with --directions, or pass {flag(key)} '' to go by the names"
+                )
 
 
 def documents_of(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
@@ -62,6 +63,8 @@ def documents_of(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
 
 
 def _reverse(row: Segment) -> Segment:
+    if not all(row.direction):
+        raise UserError("--both-directions needs to know both languages; give --src-lang and --tgt-lang")
     return Segment(
         row.doc and f"{row.doc}~reverse", row.ref or "", row.src, None, (), row.direction.reverse, row.fields
     )

@@ -13,7 +13,7 @@ from cplcore.corpus.directions import direction_by_name, require_named_as_asked,
 from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
 from cplcore.corpus.formats.json_rows import read_json_corpus
 from cplcore.corpus.formats.rows import DirectionFilter
-from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.corpus.kinds import file_kind
 from cplcore.corpus.languages import require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
@@ -51,8 +51,10 @@ def directed_segments(files: CorpusFiles) -> Iterator[Segment]:
     by_name = None
     for segment in read_segments(files):
         if not all(direction := segment.direction.or_else(files.direction)):
-            if by_name is None and any((by_name := direction_by_name(files, direction)).languages):
-                log.info("%s: taking %s from the file names", files.data, " and ".join(by_name.languages.values()))
+            if by_name is None:
+                by_name = direction_by_name(files, direction)
+                if any(by_name):
+                    log.info("%s: taking %s from the file names", files.data, " and ".join(by_name.languages.values()))
             direction = direction.or_else(by_name)
         yield segment._replace(direction=direction)
 
@@ -73,9 +75,18 @@ def apart(parts: Sequence[Iterable[Segment]]) -> list[Iterator[Segment]]:
 
 
 def directed_parts(corpora: Sequence[CorpusFiles]) -> list[Iterator[Segment]]:
-    for files in corpora if len(corpora) > 1 else ():
-        require_named_as_asked(files)
+    require_named_as_asked(corpora)
     return apart([directed_segments(files) for files in corpora])
+
+
+def labelled_parts(corpora: Sequence[CorpusFiles]) -> list[Iterator[Segment]]:
+    """For `cpl corpus`, which writes directions only where its options do not say it all: in a mix, or as rows did."""
+    if len(corpora) > 1 or corpora[0].both_directions:
+        return directed_parts(corpora)
+    rows = read_segments(files := corpora[0])
+    return [
+        (row._replace(direction=row.direction.or_else(files.direction)) if any(row.direction) else row for row in rows)
+    ]
 
 
 def _joined(parts: Sequence[Iterable[Segment]], files: CorpusFiles, names: Sequence[object]) -> Corpus:
@@ -90,9 +101,11 @@ def _joined(parts: Sequence[Iterable[Segment]], files: CorpusFiles, names: Seque
     return corpus
 
 
-def read_corpora(corpora: Sequence[CorpusFiles]) -> Corpus:
-    """One after another. All have the same options."""
-    return _joined(directed_parts(corpora), corpora[0], [files.data for files in corpora])
+def read_corpora(corpora: Sequence[CorpusFiles], languages: dict[str, Any]) -> Corpus:
+    """One after another. `languages` count where the options give none."""
+    corpora = [files.with_defaults(languages) for files in corpora]
+    differing = {key: None for key in Direction._fields if len({getattr(files, key) for files in corpora}) > 1}
+    return _joined(directed_parts(corpora), corpora[0].model_copy(update=differing), [files.data for files in corpora])
 
 
 def _in_memory(items: InMemory, files: CorpusFiles) -> Corpus:
@@ -125,7 +138,7 @@ def as_corpus(data: Data, languages: dict[str, Any]) -> Corpus:
                 raise UserError(f"{data.name} was read with {key} {own}, but here it is {languages[key]}")
         return _in_direction(data, data.files.model_copy(update=languages)) if languages else data
     if isinstance(data, CorpusFiles):
-        return read_corpora([data.with_defaults(languages)])
+        return read_corpora([data], languages)
     return read_corpus(data, **languages)
 
 
@@ -147,5 +160,5 @@ def read_corpus(data: StrPath | Iterable[Any], *more: StrPath | Iterable[Any], *
         rows = [[sentence.segment._replace(direction=sentence.direction) for sentence in part] for part in parts]
         return _joined(apart(rows), files, [part.name for part in parts])
     if isinstance(data, str | os.PathLike):
-        return read_corpora([CorpusFiles.checked(options | {"data": Path(data)})])
+        return read_corpora([CorpusFiles.checked(options | {"data": Path(data)})], {})
     return _in_memory(InMemory(data), CorpusFiles.checked(options))

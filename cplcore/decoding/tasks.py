@@ -9,6 +9,7 @@ from cplcore.decoding.outputs import Request
 from cplcore.decoding.settings import DecodeSettings
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.model.model import Model
+from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
@@ -19,7 +20,7 @@ Wanted = tuple[Sentence, Condition, tuple[int | None, ...]]  # with a seed for e
 
 
 class Task(NamedTuple):
-    prompt: str
+    prompt: Prompt
     request: Request
     source_tokens: int
 

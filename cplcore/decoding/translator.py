@@ -29,6 +29,8 @@ class Translator:
     def __init__(self, model: StrPath, adapter: StrPath | None = None, **options: Any) -> None:
         settings = _TranslatorSettings.checked(options)
         own = Model(model, adapter, **settings.given(ModelSettings))
+        if not own.prompting.prompt_file:
+            own.prompter.direction()  # so that missing languages show now
         self._generator = Generator(own, settings.part(DecodeSettings))
         own.loaded.check_kernels()
 

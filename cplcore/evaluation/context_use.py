@@ -13,14 +13,17 @@ from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
 from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, ratio
+from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition, PromptSettings
 from cplcore.prompts.wording import Prompter
 
 # From (prompt, answer) texts and a label for the progress bar to summed log-probabilities.
-Logprobs = Callable[[Sequence[tuple[str, str]], str], NDArray[np.float64]]
+Logprobs = Callable[[Sequence[tuple[Prompt, str]], str], NDArray[np.float64]]
 
 
-def _right_answers(items: Sequence[Item], prompts: Sequence[str], logprobs: Logprobs, label: str) -> NDArray[np.bool_]:
+def _right_answers(
+    items: Sequence[Item], prompts: Sequence[Prompt], logprobs: Logprobs, label: str
+) -> NDArray[np.bool_]:
     """Strictly: some sets always list the right translation first, so that a tie would pass for knowledge."""
     texts = [[item.sentence.ref or "", *item.wrong] for item in items]
     scores = logprobs([(prompt, text) for prompt, own in zip(prompts, texts, strict=True) for text in own], label)
@@ -39,7 +42,7 @@ def contrastive_accuracy(
     }
     right = {}
     for label, (condition, target_before) in contexts.items():
-        if settings.includes(condition):
+        if settings.includes(condition) and (condition == "sent" or settings.condition or prompter.wording.ctx):
             own = Prompter(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
             prompts = [own.prompt(item.sentence, condition) for item in items]
             right[label] = _right_answers(items, prompts, logprobs, f"{name} ({label})")

@@ -21,7 +21,6 @@ from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings
 from cplcore.evaluation.significance import ratio
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
-from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
 from cplcore.runtime.out_folder import Out, OutFolder
@@ -35,7 +34,7 @@ class _ModelEvaluation:
         """Checks every input, and loads no weights."""
         self.model, self.settings, self.generator = model, settings, Generator(model, settings)
         self.card = Scorecard(corpus, metrics, settings, model.ranks, settings.cxmi)
-        self.conditions = conditions_for(corpus, settings)
+        self.conditions = model.prompter.conditions_for(corpus, settings)
         if settings.rerank:
             require_both(self.conditions, corpus)
         if settings.cxmi and corpus[0].document is corpus[-1].document:

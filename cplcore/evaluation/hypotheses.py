@@ -10,7 +10,7 @@ from cplcore.corpus.formats import JSON, SGML, XML
 from cplcore.corpus.formats.json_rows import read_json_outputs
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
-from cplcore.corpus.reading import as_corpus
+from cplcore.corpus.reading import as_corpus, read_corpora
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import PARQUET, read_lines
@@ -103,10 +103,15 @@ def _further_reference(path: Path, corpus: Corpus) -> Sequence[str | None]:
     return _aligned_lines(path, corpus)
 
 
-def read_test_set(files: CorpusFiles, further_references: Sequence[Path], outputs: Sequence[Path]) -> Corpus:
+def read_test_set(
+    corpora: Sequence[CorpusFiles],
+    languages: dict[str, str],
+    further_references: Sequence[Path],
+    outputs: Sequence[Path],
+) -> Corpus:
     """Without a source file, the references and the outputs tell where the documents part."""
-    if files.data:
-        corpus = as_corpus(files, {})
+    if (files := corpora[0]).data:
+        corpus = read_corpora(corpora, languages)
     else:
         assert files.ref
         in_lines = [files.ref, *further_references, *(path for path in outputs if not _has_rows(path))]

@@ -9,7 +9,6 @@ from cplcore.decoding.generator import Generator
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.settings import TranslateSettings
 from cplcore.model.model import Model
-from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
 from cplcore.runtime.journal import Journal
@@ -38,7 +37,7 @@ def _in_place(corpus: Corpus, texts: list[str]) -> list[str]:
 
 
 def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
-    generator, conditions = Generator(model, settings), conditions_for(corpus, settings)
+    generator, conditions = Generator(model, settings), model.prompter.conditions_for(corpus, settings)
     if settings.rerank:
         require_both(conditions, corpus)
     estimator = quality_estimator(settings, model.ranks) if settings.rerank == "qe" else None

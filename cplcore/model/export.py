@@ -1,48 +1,18 @@
 """A model with its adapter merged, its tokenizer and a card."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from cplcore.corpus.corpus import place_in_documents
-from cplcore.corpus.formats.segment import Segment
+from cplcore.model.card import model_card
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import Lora, projections
 from cplcore.model.model import Model
 from cplcore.model.saving import write_model
 from cplcore.model.source import Notes
-from cplcore.prompts.settings import CONDITIONS, PromptSettings
-from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
-
-_CARD = """---
-library_name: transformers
-pipeline_tag: translation
-tags: [cpl]
----
-
-# {title}
-
-{origin} The base model's licence applies.
-
-## Prompts
-
-{caveat}Send one of these as the only user turn, in this folder's chat template, and decode greedily.
-The template already turns thinking off, where the model has it. The stop tokens are {stop_ids}.
-
-For a {unit} alone:
-
-{sent}
-
-In context:
-
-{ctx}
-
-`{{context}}` is {context}, joined by `{separator}` and cut {cut}.
-It is empty at the start of a document. `cpl translate --model` builds these prompts from `cpl.json`."""
 
 
 class Drift(NamedTuple):
@@ -70,46 +40,6 @@ def measure_drift(model: Decoder, dtype: torch.dtype) -> Drift:
     return Drift((error / size) ** 0.5, lost / updated) if size else Drift(0.0, 0.0)
 
 
-def _code(text: str) -> str:
-    """Markdown that shows `text` as it is, whatever backticks it holds."""
-    fence = "```" if "\n" in text else "`"
-    while fence in text:
-        fence += "`"
-    return f"{fence}text\n{text}\n{fence}" if "\n" in text else f"{fence}{text}{fence}"
-
-
-def _card(model: Model, dtype: str, drift: Drift | None) -> str:
-    recorded, name = model.recorded_prompting, model.source.name
-    has_languages = bool(recorded.get("src_lang") and recorded.get("tgt_lang"))
-    settings = PromptSettings.checked(recorded | ({} if has_languages else {"src_lang": "en", "tgt_lang": "de"}))
-    # With a small budget the placeholders themselves would be cut.
-    prompter = Prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
-    texts = ("{context}", "{earlier translations}"), ("{source}", None), ("{later source text}", None)
-    example = place_in_documents(Segment("", src, ref) for src, ref in texts)[1]
-
-    # A folder's path means nothing to the card's readers, and may be private.
-    base = Path(name).resolve().name if Path(name).is_dir() else name
-    merged = " with a LoRA adapter merged in float32" if model.adapter else ""
-    origin = f"{_code(base)}{merged}, saved in {dtype}."
-    unknown = "The training prompts were not recorded. These are CPL's defaults, shown for English to German.\n"
-    before = "" if settings.source_before is None else f" (at most {settings.source_before})"
-    least, stride = settings.context_tokens, settings.context_stride
-    in_strides = f"at the start by the largest multiple of {stride} tokens that leaves at least {least}"
-    return _CARD.format(
-        title="{src_lang} to {tgt_lang} translation".format(**prompter.languages())
-        if has_languages
-        else "A translation model",
-        origin=origin + (f" Rounding added {drift}." if drift else ""),
-        caveat="" if has_languages else unknown,
-        stop_ids=sorted(model.tokenizer.stop_ids),
-        unit=settings.unit,
-        context=f"the document's preceding source {settings.unit}s{before}",
-        separator=json.dumps(prompter.wording.separator),
-        cut=in_strides if stride else f"to the last {least} tokens",
-        **{condition: _code(prompter.prompt(example, condition)) for condition in CONDITIONS},
-    )
-
-
 def write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
     """`model` is in float32, on one rank."""
     dtype, drift = getattr(torch, type_name), None
@@ -120,5 +50,5 @@ def write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
         raise UserError(f"the merged weights are not all finite in {type_name}")
     write_model(folder, merged, model.tokenizer, dtype, model.ranks)
     Notes(model.recorded_prompting).write(folder)
-    write_lines(folder / "README.md", [_card(model, type_name, drift)])
+    write_lines(folder / "README.md", [model_card(model, type_name, drift)])
     return drift

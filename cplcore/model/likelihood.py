@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from cplcore.model.model import Model
 from cplcore.model.packing import Completion, PackedBatch, PackedPass
+from cplcore.prompts.chat import Prompt
 from cplcore.runtime.errors import UserError, out_of_memory_advice
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 
 BATCH_TOKENS = 4096
 _MOST_ANSWERS = 32  # in one tree, which is never split between passes
-_Answers = tuple[str, list[str]]  # a prompt and its answers
+_Answers = tuple[Prompt, list[str]]  # a prompt and its answers
 
 
 def _batches(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Iterator[dict[int, list[Completion]]]:
@@ -48,7 +49,7 @@ def _summed(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Iter
 
 
 def answer_logprobs(
-    model: Model, journal: Journal, completions: Sequence[tuple[str, str]], description: str
+    model: Model, journal: Journal, completions: Sequence[tuple[Prompt, str]], description: str
 ) -> NDArray[np.float64]:
     """The summed log-probability of each (prompt, answer), end of turn included.
 

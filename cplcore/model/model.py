@@ -53,7 +53,7 @@ class Model:
         if isinstance(adapter, str | os.PathLike):
             adapter = read_adapter(os.fspath(adapter), self.source.config) if adapter else None
         recorded = self.source.notes.prompting | (adapter.notes.prompting if adapter else {})
-        prompting = self.settings.part(PromptSettings).with_defaults(recorded)
+        prompting = self.settings.part(PromptSettings).after(recorded)
         if self.settings.languages:  # one may be the user's and the other the adapter's
             require_two_languages(prompting.src_lang, prompting.tgt_lang)
         self.tokenizer: ChatTokenizer = self.source.tokenizer(prompting.chat_template)
@@ -84,7 +84,8 @@ class Model:
     @property
     def described(self) -> dict[str, Any]:
         """For run.json."""
-        return {"model": self.source.name, "adapter": self.adapter and self.adapter.name, **dict(self.prompting)}
+        names = {"model": self.source.name, "adapter": self.adapter and self.adapter.name}
+        return names | self.prompting.model_dump(mode="json")
 
     @property
     def fingerprints(self) -> dict[str, str | None]:

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic_core import to_jsonable_python
 
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.hub import SMALL_FILES, WEIGHT_FILES, local_folder
 from cplcore.model.weights import Weights, empty_decoder
 from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.prompt_file import Wording
 from cplcore.prompts.settings import RECORDED_PROMPTING, PromptSettings
 from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import write_json
@@ -35,11 +37,19 @@ class Notes(NamedTuple):
         if notes.get("format_version", NOTES_VERSION) != NOTES_VERSION:
             raise UserError(f"{path}: written by a newer CPL (format {notes['format_version']})")
         prompting = {name: value for name, value in notes.items() if name in RECORDED_PROMPTING}
-        return cls(validated(PromptSettings, prompting, str(path)).given(PromptSettings), notes.get("base_fingerprint"))
+        return cls.of(prompting, notes.get("base_fingerprint"), str(path))
+
+    @classmethod
+    def of(cls, prompting: dict[str, Any], base_fingerprint: str | None, where: str = NOTES_FILE) -> "Notes":
+        if wording := prompting.get("prompt_file"):  # never a path: a model must not name files for us to read
+            prompting = prompting | {"prompt_file": validated(Wording, wording, f"{where}: prompt_file")}
+        known = {name: value for name, value in prompting.items() if value is not None}
+        return cls(validated(PromptSettings, known, where).given(PromptSettings), base_fingerprint)
 
     def write(self, folder: Path) -> None:
         notes = {"format_version": NOTES_VERSION, **self.prompting, "base_fingerprint": self.base_fingerprint}
-        write_json(folder / NOTES_FILE, {key: value for key, value in notes.items() if value is not None})
+        known = {key: value for key, value in notes.items() if value is not None}
+        write_json(folder / NOTES_FILE, to_jsonable_python(known))
 
 
 class ModelSource:

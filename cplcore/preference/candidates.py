@@ -15,7 +15,6 @@ from cplcore.preference.candidate_scores import score_sentences, store_with_scor
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, Candidate, CandidateSet, Records
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings
 from cplcore.prompts.settings import Condition
-from cplcore.prompts.wording import conditions_for
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.out_folder import Out, OutFolder
@@ -81,7 +80,7 @@ def sample(
         ranking = load_metric(metric, settings.part(MetricSettings), model.ranks, to_rank=True)
         whole = as_corpus(corpus, settings.languages)
         sentences = whole.complete_sentences() if ranking.needs_reference else _with_source(whole)
-        conditions = conditions_for(whole, settings)
+        conditions = model.prompter.conditions_for(whole, settings)
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])
         ranking.release()

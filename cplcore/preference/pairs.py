@@ -8,8 +8,10 @@ from pydantic import PositiveFloat
 
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.json_rows import read_json_rows
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.languages import same_language
+from cplcore.corpus.formats.rows import DirectionFilter, may_be
+from cplcore.corpus.formats.segment import Direction, Fields, Segment
+from cplcore.corpus.languages import language_pair
+from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.joined_pairs import rename_joined
 from cplcore.preference.records import Pair
 from cplcore.prompts.chat import Prompt
@@ -31,12 +33,15 @@ from cplcore.runtime.text import InMemory, Record, validated
 _ALMA_SCORER = "kiwi_xcomet"  # the mean of the two, as in ALMA-R's paper
 _CHOSEN = ("chosen", "chosen_messages", "chosen_response")
 _REJECTED = ("rejected", "rejected_messages", "rejected_response")
+_PAIR_KEYS = (*_CHOSEN, *_REJECTED, "chosen_prompt", "rejected_prompt", "x_win", "y_win")
 
 
 class _Rated(Record):
     score_chosen: float | None = None
     score_rejected: float | None = None
     beta: PositiveFloat | None = None
+    src_lang: str | None = None
+    tgt_lang: str | None = None
 
 
 class _AuthorsMeta(Record):
@@ -59,7 +64,8 @@ class _AuthorsRow(Record):
 def _as_in_release_1(row: dict[str, Any]) -> dict[str, Any]:
     """What runs of that release read of a row: of all that makes a prompt, only the key `prompt`."""
     prompt, chosen_key = row.get("prompt"), first_key(row, _CHOSEN)
-    row = {key: value for key, value in row.items() if key not in (*PROMPT_KEYS, *PROMPT_MATTER, "rejected_cut_off")}
+    unread = (*PROMPT_KEYS, *PROMPT_MATTER, *Direction._fields, "rejected_cut_off")
+    row = {key: value for key, value in row.items() if key not in unread}
     if not chosen_key or "chosen_prompt" in row:
         return row
     if not isinstance(row[chosen_key], list):
@@ -95,15 +101,28 @@ def _name_best_losers(authors_pairs: list[Pair]) -> None:
 
 
 class _Reader:
-    def __init__(self, path: Path | InMemory, prompter: Prompter | None) -> None:
-        self.path, self.prompter = path, prompter
+    def __init__(self, path: Path | InMemory, prompter: Prompter | None, asked: CorpusFiles) -> None:
+        self.path, self.prompter, self.asked = path, prompter, asked
+        self.directions = DirectionFilter(path, asked)
         self.dropped: Counter[str] = Counter()
         self.unread: Counter[str] = Counter()
         self.named_pairs: list[Pair] = []  # whose rows name their sentence
         self.authors_pairs: list[Pair] = []
         self._sentence_of: dict[Prompt, int] = {}
 
-    def pair(self, row: dict[str, Any], where: str) -> Pair | None:
+    def pairs(self, row: dict[str, Any], where: str) -> list[Pair]:
+        triplet = row.get("translation", row)
+        if isinstance(triplet, dict) and "language_pair" in triplet and not first_key(row, _PAIR_KEYS):
+            return [pair for way in self._ways(triplet, where) if (pair := self._from_triplet(triplet, *way, where))]
+        if not (pair := self._pair(row, where)):
+            return []
+        if (stated := self.directions.keep(pair.src_lang or "", pair.tgt_lang or "")) is None:
+            return []
+        if any(pair.direction):
+            pair.src_lang, pair.tgt_lang = stated.or_else(self.asked.direction)
+        return [pair]
+
+    def _pair(self, row: dict[str, Any], where: str) -> Pair | None:
         if "chosen_prompt" in row or "rejected_prompt" in row:
             return self._named(validated(Pair, row, where), row, Pair, where)
         if "x_win" in row or "y_win" in row:
@@ -116,8 +135,6 @@ class _Reader:
             prompt, (chosen, rejected) = read_exchange(row, [chosen_key, rejected_key], where)
             self.unread.update(unread_keys(row, [chosen_key, rejected_key, *_Rated.model_fields]))
             return self._single_prompt(prompt, chosen, rejected, validated(_Rated, row, where))
-        if isinstance(triplet := row.get("translation", row), dict) and "language_pair" in triplet:
-            return self._from_triplet(triplet, where)
         hint = "; select pairs from it with `cpl sample --candidates`" if "candidates" in row else ""
         raise UserError(f"{where}: not a preference pair: the key 'chosen' is missing{hint}")
 
@@ -136,6 +153,8 @@ class _Reader:
             doc="prompt",
             index=self._sentence_of.setdefault(prompt, len(self._sentence_of)),
             kind="sent",
+            src_lang=rated.src_lang,
+            tgt_lang=rated.tgt_lang,
             chosen_prompt=prompt,
             chosen=chosen,
             chosen_score=rated.score_chosen,
@@ -145,7 +164,22 @@ class _Reader:
             beta=rated.beta,
         )
 
-    def _from_triplet(self, row: dict[str, Any], where: str) -> Pair | None:
+    def _ways(self, row: dict[str, Any], where: str) -> list[tuple[Direction, Direction]]:
+        """Both directions, unless the row or the languages say otherwise. Each in the row's codes, and as asked for."""
+        if not isinstance(both := row["language_pair"], str) or not (codes := language_pair(both)):
+            raise UserError(f"{where}: 'language_pair' must be two languages, as in de-en")
+        assert self.prompter
+        wanted = self.asked.direction.or_else(self.prompter.settings.direction)
+        ways = [
+            (own, option.or_else(own))
+            for own in (Direction(*codes), Direction(*codes).reverse)
+            for option in dict.fromkeys((wanted, wanted.reverse) if self.asked.both_directions else (wanted,))
+            if all(map(may_be, own, option)) and row.get("required_directions") in (None, "", "-".join(map(str, own)))
+        ]
+        self.dropped.update(["for another direction"] * (not ways))
+        return ways
+
+    def _from_triplet(self, row: dict[str, Any], codes: Direction, direction: Direction, where: str) -> Pair | None:
         """The best and the worst of the reference, GPT-4's output and ALMA's, unless people compared the last two."""
 
         def field(key: str, kind: Any) -> Any:
@@ -153,13 +187,8 @@ class _Reader:
                 raise UserError(f"{where}: the key {key!r} is missing, or of the wrong type")
             return value
 
-        if not (self.prompter and len(wanted := self.prompter.settings.languages) == 2):
-            raise UserError(f"{self.path}: ALMA-R's triplets serve both directions; give --src-lang and --tgt-lang")
-        codes = field("language_pair", str).split("-")
-        src, tgt = (next((code for code in codes if same_language(code, own)), None) for own in wanted.values())
-        if not (src and tgt) or row.get("required_directions") not in (None, "", f"{src}-{tgt}"):
-            self.dropped["for another direction"] += 1
-            return None
+        assert self.prompter
+        src, tgt = map(str, codes)
         gpt4, alma = f"gpt4_{tgt}", f"alma_{tgt}"
         if row.get("Delta") and (delta := field("Delta", int | float)):
             chosen, rejected = (gpt4, alma) if delta > 0 else (alma, gpt4)
@@ -169,16 +198,30 @@ class _Reader:
             scores = {key: field(f"{system}_{_ALMA_SCORER}", int | float) for key, system in systems.items()}
             chosen, rejected = max(scores, key=scores.__getitem__), min(scores, key=scores.__getitem__)
             rated = validated(_Rated, {"score_chosen": scores[chosen], "score_rejected": scores[rejected]}, where)
-        (sentence,) = place_in_documents([Segment(None, field(src, str), None)])
+        (sentence,) = place_in_documents(
+            [Segment(None, field(src, str), None, direction=direction, fields=Fields(where, row.items()))]
+        )
         prompt = self.prompter.prompt(sentence, "sent") if sentence.src.strip() else ""
-        return self._single_prompt(prompt, field(chosen, str), field(rejected, str), rated)
+        return self._single_prompt(
+            prompt, field(chosen, str), field(rejected, str), rated.model_copy(update=direction.languages)
+        )
 
 
-def read_pairs(path: Path | InMemory, prompter: Prompter | None = None, as_in_release_1: bool = False) -> list[Pair]:
-    """Each row's format is told by its keys. Only ALMA-R's rows, which have no prompts, need a prompter."""
-    reader = _Reader(path, prompter)
+def read_pairs(
+    path: Path | InMemory,
+    prompter: Prompter | None = None,
+    as_in_release_1: bool = False,
+    asked: CorpusFiles | None = None,
+) -> list[Pair]:
+    """Each row's format is told by its keys. Only ALMA-R's rows, which have no prompts, need a prompter.
+
+    The languages that are `asked` for select among the rows that name theirs.
+    """
+    reader = _Reader(path, prompter, asked or CorpusFiles())
     rows = ((where, _as_in_release_1(row) if as_in_release_1 else row) for where, row in read_json_rows(path))
-    pairs = [pair for where, row in rows if (pair := reader.pair(row, where))]
+    pairs = [pair for where, row in rows for pair in reader.pairs(row, where)]
+    reader.directions.require_some()
+    reader.directions.report()
     if not as_in_release_1:
         rename_joined(reader.named_pairs)
     _name_best_losers(reader.authors_pairs)

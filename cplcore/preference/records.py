@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
 
-from pydantic import ConfigDict, PositiveFloat, model_validator
+from pydantic import ConfigDict, PlainSerializer, PositiveFloat, model_validator
 
-from cplcore.prompts.chat import Prompt
+from cplcore.corpus.formats.segment import Direction
+from cplcore.prompts.chat import Prompt, as_messages
 from cplcore.prompts.settings import Condition
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import json_line, write_lines
@@ -18,6 +19,7 @@ from cplcore.runtime.text import InMemory, Record, read_records, validated
 Kind = Literal["sent", "ctx", "cross-best", "cross-worst"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 CANDIDATES_FILE, PAIRS_FILE = "candidates.jsonl", "pairs.jsonl"
+_StoredPrompt = Annotated[Prompt, PlainSerializer(lambda own: own if isinstance(own, str) else as_messages(own))]
 _Line = TypeVar("_Line", bound=Record)
 
 
@@ -43,7 +45,7 @@ class CandidateSet(Record):
     src_lang: str | None = None
     tgt_lang: str | None = None
     context: str | None = None
-    prompts: dict[str, str]
+    prompts: dict[str, _StoredPrompt]
     candidates: list[Candidate]
     scored_with: dict[str, dict[str, str]] = {}  # noqa: RUF012
 
@@ -70,14 +72,20 @@ class Pair(Record):
     doc: str
     index: int
     kind: Kind
-    chosen_prompt: Prompt
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+    chosen_prompt: _StoredPrompt
     chosen: str
     chosen_score: float | None = None
-    rejected_prompt: Prompt
+    rejected_prompt: _StoredPrompt
     rejected: str
     rejected_score: float | None = None
     rejected_cut_off: bool = False  # by the length cap, so it has no end-of-turn token
     beta: PositiveFloat | None = None  # in place of --beta, for this pair
+
+    @property
+    def direction(self) -> Direction:
+        return Direction(self.src_lang, self.tgt_lang)
 
     @property
     def name(self) -> str:

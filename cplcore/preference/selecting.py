@@ -31,6 +31,15 @@ def _no_pairs(counts: SelectionCounts, path: Path | None) -> UserError:
     )
 
 
+def _may_be_a_mix(records: Records[CandidateSet]) -> bool:
+    """Only then do the pairs name their directions. A pipe cannot be read twice to tell."""
+    if records.path and not records.path.is_file():
+        return True
+    directions = ((record.src_lang, record.tgt_lang) for record in records)
+    first = next(directions, None)
+    return any(direction != first for direction in directions)
+
+
 def _record_origin(folder: OutFolder, metric: MetricChoice | None) -> None:
     """Selecting again in the same folder replaces run.json, which must still say how the candidates were sampled."""
     folder.recorded["settings"]["metric"] = "score" if metric is None else metric_name(metric)
@@ -55,9 +64,11 @@ def select(
         at_limits = Counter(folder.recorded.get("counts", {}).get("candidates"))  # what the metric has counted
 
         def all_pairs() -> Iterator[Pair]:
+            is_mix = _may_be_a_mix(records)
             for sentence in sentences:
                 at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
-                yield from select_pairs(sentence, settings, counts)
+                languages = {"src_lang": sentence.src_lang, "tgt_lang": sentence.tgt_lang} if is_mix else {}
+                yield from (pair.model_copy(update=languages) for pair in select_pairs(sentence, settings, counts))
             if not counts.pairs:
                 raise _no_pairs(counts, records.path)
 

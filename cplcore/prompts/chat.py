@@ -33,6 +33,10 @@ class Turn(NamedTuple):
 Prompt = str | tuple[Turn, ...]  # one user turn, or a conversation that ends with one
 
 
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    return [turn._asdict() for turn in ((Turn("user", prompt),) if isinstance(prompt, str) else prompt)]
+
+
 def _declared_stops(folder: Path) -> list[int]:
     stops = []
     for path in (folder / "generation_config.json", folder / "config.json"):

@@ -1,23 +1,17 @@
-"""The user turn under each condition."""
+"""A sentence's prompt under each condition."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.formats.segment import Direction
-from cplcore.corpus.languages import language_name
-from cplcore.prompts.chat import ChatTokenizer
+from cplcore.corpus.languages import language_code, language_name
+from cplcore.prompts.chat import ChatTokenizer, Prompt, Turn
+from cplcore.prompts.prompt_file import LANGUAGE_FIELDS, OWN_FIELDS, Wording, field_names, filled
 from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
 from cplcore.prompts.strided_window import StridedWindow
-from cplcore.runtime.errors import UserError, log
-
-
-class Wording(NamedTuple):
-    sent: str
-    ctx: str
-    separator: str  # between the sentences of the context
-
+from cplcore.runtime.errors import UserError, did_you_mean, log
 
 _UNSTATED = Direction()
 _TRANSLATE = "Translate the text enclosed in triple quotes from {src_lang} into {tgt_lang} without any explanation."
@@ -26,7 +20,6 @@ WORDINGS = {
     "paper": Wording(
         sent=_TRANSLATE + '\n{src_lang}: """{src}"""',
         ctx="[{src_lang}]:{context}\n" + _GIVEN + "\n[{src_lang}]:{src}",
-        separator="\n",
     ),
     "released": Wording(
         sent=_TRANSLATE + " \n{src_lang}: \n'''{src}'''",
@@ -36,7 +29,6 @@ WORDINGS = {
     "alpaca": Wording(
         sent="Instruction: {instruction}\nInput: {src}\nOutput:",
         ctx="Instruction: {instruction}\nContext: {context}\nInput: {src}\nOutput:",
-        separator="\n",
     ),
 }
 # For "alpaca". SFT takes them in turn; sampling and translating use the first.
@@ -50,26 +42,48 @@ INSTRUCTIONS = (
 )
 
 
-def conditions_for(corpus: Corpus, settings: ConditionSettings) -> tuple[Condition, ...]:
-    if settings.includes("ctx") and not corpus.has_documents:
-        problem = f"{corpus.name} has no documents, so there is no context for the ctx condition"
-        if settings.condition:
-            raise UserError(f"{problem}; give --docs, or use --condition sent")
-        log.warning("%s: using sent alone", problem)
-        return ("sent",)
-    return tuple(filter(settings.includes, CONDITIONS))
-
-
 class Prompter:
     def __init__(self, settings: PromptSettings, tokenizer: ChatTokenizer) -> None:
-        self.settings, self.tokenizer, self.wording = settings, tokenizer, WORDINGS[settings.prompts]
+        self.settings, self.tokenizer = settings, tokenizer
+        self.wording = settings.prompt_file if isinstance(settings.prompt_file, Wording) else WORDINGS[settings.prompts]
         self._strided = StridedWindow(settings, tokenizer, self.wording.separator)
 
-    def languages(self, direction: Direction = _UNSTATED) -> dict[str, str]:
-        """Their English names. The settings stand in for a sentence that has no direction of its own."""
-        if not all(direction := direction.or_else(self.settings.direction)):
+    def direction(self, own: Direction = _UNSTATED) -> Direction:
+        """The settings stand in for a sentence that has no direction of its own."""
+        if not all(direction := own.or_else(self.settings.direction)):
             raise UserError("--src-lang and --tgt-lang are required to write the prompts")
-        return {key: language_name(spelling) for key, spelling in direction.languages.items()}
+        return direction
+
+    def languages(self, own: Direction = _UNSTATED) -> dict[str, str]:
+        """Their English names."""
+        return {key: language_name(spelling) for key, spelling in self.direction(own).languages.items()}
+
+    def template(self, condition: Condition) -> str:
+        if (template := self.wording.sent if condition == "sent" else self.wording.ctx) is None:
+            raise UserError("the prompt file has no 'ctx', so only the sent condition can be used")
+        return template
+
+    def conditions_for(self, corpus: Corpus, settings: ConditionSettings) -> tuple[Condition, ...]:
+        """Those that are wanted and possible. Refuses a row that lacks what its prompts need, before any work."""
+        conditions = tuple(filter(settings.includes, CONDITIONS))
+        if "ctx" in conditions and not corpus.has_documents:
+            problem = f"{corpus.name} has no documents, so there is no context for the ctx condition"
+            if settings.condition:
+                raise UserError(f"{problem}; give --docs, or use --condition sent")
+            log.warning("%s: using sent alone", problem)
+            conditions = ("sent",)
+        elif not (settings.condition or self.wording.ctx):
+            log.warning("the prompt file has no 'ctx': using sent alone")
+            conditions = ("sent",)
+        names = {name for own in (self.wording.system, *map(self.template, conditions)) for name in field_names(own)}
+        of_rows = sorted(names - OWN_FIELDS) if self.settings.prompt_file else []
+        needs_languages = names & LANGUAGE_FIELDS or not self.settings.prompt_file
+        for sentence in corpus:
+            if needs_languages:
+                self.direction(sentence.direction)
+            for name in of_rows if sentence.src.strip() else ():
+                self._of_row(sentence, name, corpus.name)
+        return conditions
 
     def _last_tokens(self, nearest_first: Iterable[str]) -> str:
         budget, parts = self.settings.context_tokens, []
@@ -93,18 +107,46 @@ class Prompter:
 
     def _all_context(self, sentence: Sentence) -> str:
         """Target context is the `ref` of the earlier segments, where decoding puts the model's own output."""
-        blocks, languages = [self.context(sentence)], self.languages(sentence.direction)
+        blocks, languages = [self.context(sentence)], partial(self.languages, sentence.direction)
         if count := self.settings.target_before:
             translations = (segment.ref for segment in islice(sentence.preceding(), count) if segment.ref)
-            blocks.append(f"[{languages['tgt_lang']}]:{self._last_tokens(translations)}")
+            blocks.append(f"[{languages()['tgt_lang']}]:{self._last_tokens(translations)}")
         if count := self.settings.source_after:
             following = self.wording.separator.join(segment.src for segment in islice(sentence.following(), count))
-            blocks.append(f"[{languages['src_lang']}, what follows]:{following}")
+            blocks.append(f"[{languages()['src_lang']}, what follows]:{following}")
         return "\n".join(blocks)
 
-    def prompt(self, sentence: Sentence, condition: Condition, variant: int = 0) -> str:
-        fields = self.languages(sentence.direction) | {"unit": self.settings.unit}
-        fields |= {"src": sentence.src, "instruction": INSTRUCTIONS[variant % len(INSTRUCTIONS)].format(**fields)}
-        if condition == "sent":
-            return self.wording.sent.format(**fields)
-        return self.wording.ctx.format(context=self._all_context(sentence), **fields)
+    def _of_row(self, sentence: Sentence, name: str, file: object = None) -> str:
+        if (text := sentence.fields.text(name) or self.wording.defaults.get(name)) is not None:
+            return text
+        where = sentence.fields.where or (
+            f"{file}:{sentence.line}" if file and sentence.line else f"sentence {sentence.name}"
+        )
+        hint = did_you_mean(name, {*OWN_FIELDS, *sentence.fields} - {name})
+        raise UserError(
+            f"{where}: the prompt's field {name!r} is missing or empty{hint}; "
+            "give it in the row, or under [defaults] in the prompt file"
+        )
+
+    def _field(self, sentence: Sentence, variant: int, name: str) -> str:
+        match name:
+            case "src":
+                return sentence.src
+            case "context":
+                return self._all_context(sentence)
+            case "unit":
+                return self.settings.unit
+            case "src_lang" | "tgt_lang":
+                return language_name(getattr(self.direction(sentence.direction), name))
+            case "src_code" | "tgt_code":
+                return language_code(getattr(self.direction(sentence.direction), name.replace("code", "lang")))
+            case "instruction" if not self.settings.prompt_file:
+                return filled(INSTRUCTIONS[variant % len(INSTRUCTIONS)], partial(self._field, sentence, variant))
+        return self._of_row(sentence, name)
+
+    def prompt(self, sentence: Sentence, condition: Condition, variant: int = 0) -> Prompt:
+        value_of = partial(self._field, sentence, variant)
+        asked = filled(self.template(condition), value_of)
+        if self.wording.system is None:
+            return asked
+        return Turn("system", filled(self.wording.system, value_of)), Turn("user", asked)

@@ -1,6 +1,7 @@
 """What the settings of all parts share. Each field is a keyword in Python, a flag, and a key in recipes."""
 
 import os
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -24,6 +25,7 @@ def _split_at_commas(value: Any) -> Any:
 
 
 Files = Annotated[list[File], BeforeValidator(_as_list)]
+Texts = Annotated[list[str], BeforeValidator(_as_list)]
 # Numbers with no natural upper bound. Counts must fit NumPy's integers, and products of factors float32.
 Count = Annotated[int, Field(lt=2**63)]
 Factor = Annotated[float, Field(le=1e12)]
@@ -55,6 +57,15 @@ def option(default: Any, description: str, **limits: Any) -> Any:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not valid TOML: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path}: not valid TOML: {error}") from None
 
 
 class Settings(BaseModel):

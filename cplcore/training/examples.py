@@ -10,17 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Data, Sentence
+from cplcore.corpus.directions import require_named_as_asked
 from cplcore.corpus.kinds import read_plain_lines
 from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.pairs import read_pairs
 from cplcore.preference.records import Pair, Records
 from cplcore.prompts.conversations import holds_conversations, read_conversations
-from cplcore.prompts.wording import Prompter, conditions_for
+from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import InMemory, read_lines
 from cplcore.training.groups import ALONE, Example, Group, count_terms, group_examples, group_texts
+from cplcore.training.mixing import weighted
 from cplcore.training.runs import numbered_in_runs
 from cplcore.training.settings import TrainSettings
 
@@ -48,6 +50,7 @@ class _Reader:
     as_in_release_1: bool
     ranks: Ranks
     flag: str  # that names the data
+    asked: dict[str, str]
 
     def _require_same(self, items: Iterable[object]) -> None:
         """Before the ranks share out work on them. Afterwards all would hold one mixture, and seem to agree."""
@@ -67,8 +70,12 @@ class _Reader:
         # A sentence is hard when even the best translation of it is poor.
         return beta * (1 + by_difficulty * (1 - pair.chosen_score))
 
-    def _from_pairs(self, rows: Path | InMemory) -> Iterator[Example]:
-        if not (pairs := read_pairs(rows, self.prompter, self.as_in_release_1)):
+    def _from_pairs(self, source: TrainingData) -> Iterator[Example]:
+        rows, asked = (
+            rows_of(source),
+            (source if isinstance(source, CorpusFiles) else CorpusFiles()).with_defaults(self.asked),
+        )
+        if not (pairs := read_pairs(rows, self.prompter, self.as_in_release_1, asked)):
             raise UserError(f"{rows}: the file holds no pairs")
         if not (wanted := [pair for pair in pairs if self.settings.kind_weight(pair.kind)]):
             raise UserError(
@@ -79,17 +86,23 @@ class _Reader:
             wanted.sort(key=lambda pair: (pair.doc, pair.index))
         for pair in wanted:
             sides = (pair.chosen_prompt, pair.chosen), (pair.rejected_prompt, pair.rejected)
-            yield Example(pair.name, pair.kind, sides, self._beta(pair, rows), pair.rejected_cut_off)
+            yield Example(pair.name, pair.kind, sides, self._beta(pair, rows), pair.rejected_cut_off, pair.direction)
 
     def _from_corpus(self, source: TrainingData) -> list[Example]:
         corpus = as_corpus(source, self.prompter.settings.languages)
-        sentences, conditions = corpus.complete_sentences(), conditions_for(corpus, self.settings)
+        sentences, conditions = corpus.complete_sentences(), self.prompter.conditions_for(corpus, self.settings)
         documents = dict.fromkeys(sentence.document for sentence in sentences)
-        self._require_same(chain(conditions, sentences, ((row.src, row.ref) for own in documents for row in own)))
+        rows = ((row.src, row.ref, row.direction, row.fields) for own in documents for row in own)
+        self._require_same(chain(conditions, sentences, rows))
 
         def examples(numbered: Sequence[tuple[int, Sentence]]) -> list[Example]:
             return [
-                Example(own.name, condition, ((self.prompter.prompt(own, condition, variant=number), own.ref or ""),))
+                Example(
+                    own.name,
+                    condition,
+                    ((self.prompter.prompt(own, condition, variant=number), own.ref or ""),),
+                    direction=own.direction,
+                )
                 for number, own in numbered
                 for condition in conditions
             ]
@@ -99,13 +112,14 @@ class _Reader:
     def _examples(self, source: TrainingData) -> Iterable[Example]:
         rows = rows_of(source)
         if self.settings.on_pairs:
-            return self._from_pairs(rows)
+            return self._from_pairs(source)
         if self.as_in_release_1 or not holds_conversations(rows):
             return self._from_corpus(source)
-        has_other_files = isinstance(source, CorpusFiles) and (source.ref or source.docs)
+        has_other_files = isinstance(source, CorpusFiles) and (source.ref or source.docs or source.both_directions)
         if has_other_files or self.settings.condition in ("ctx", "both"):
             raise UserError(
-                f"{rows} brings its own prompts and answers, so --ref, --docs and the ctx condition do not apply"
+                f"{rows} brings its own prompts and answers, "
+                "so --ref, --docs, --both-directions and the ctx condition do not apply"
             )
         return (Example(where, "sent", ((prompt, answer),)) for where, prompt, answer in read_conversations(rows))
 
@@ -154,17 +168,27 @@ def load_groups(
     as_in_release_1: bool = False,
     ranks: Ranks = ALONE,
     flag: str = "--data",
+    asked: dict[str, str] | None = None,
 ) -> tuple[list[Group], int]:
     """The groups of all sources, and how many examples were too long. The ranks share the tokenising.
 
-    `as_in_release_1` gives the prompts, tokens and groups that a run of that release began with.
+    `as_in_release_1` gives the prompts, tokens and groups that a run of that release began with. `asked` are the
+    user's own languages, which select among pairs as an adapter's do not.
     """
-    reader, rows = _Reader(settings, prompter, as_in_release_1, ranks, flag), list(map(rows_of, sources))
-    parts = [reader.text_groups(rows)] if settings.objective == "lm" else list(map(reader.example_groups, sources))
+    reader, rows = _Reader(settings, prompter, as_in_release_1, ranks, flag, asked or {}), list(map(rows_of, sources))
+    require_named_as_asked(
+        [own.with_defaults(prompter.settings.languages) for own in sources if isinstance(own, CorpusFiles)]
+    )
+    if settings.objective != "lm":
+        parts = list(map(reader.example_groups, sources))
+    else:
+        parts = [reader.text_groups(some) for some in ([[own] for own in rows] if settings.mix_temperature else [rows])]
     groups, dropped = [group for own, _ in parts for group in own], sum(count for _, count in parts)
     names, cause = ", ".join(map(str, rows)), f"longer than --max-length {settings.max_length}"
     if not groups:
         raise UserError(f"{names}: nothing to train on: all {dropped} {settings.noun} are {cause}")
     if dropped:
         log.warning("%s: dropped %d of %d %s, %s", names, dropped, dropped + count_terms(groups), settings.noun, cause)
+    if settings.mix_temperature or (settings.mix and settings.objective != "lm"):
+        groups = weighted([own for own, _ in parts], rows, settings)
     return numbered_in_runs(groups) if settings.shuffle == "runs" else groups, dropped

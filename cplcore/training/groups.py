@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from cplcore.corpus.formats.segment import Direction
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.ranks import Ranks
 
-ALONE = Ranks()
+ALONE, _UNKNOWN = Ranks(), Direction()
 
 
 class Example(NamedTuple):
@@ -22,6 +23,7 @@ class Example(NamedTuple):
     sides: tuple[tuple[Any, str], ...]
     beta: float = 0.0
     rejected_cut_off: bool = False
+    direction: Direction = _UNKNOWN
 
 
 class Term(NamedTuple):
@@ -41,6 +43,8 @@ class Group:
     terms: list[Term]
     tokens: int  # once packed
     run: int | None = None  # with --shuffle runs, a number that it has in common with its neighbours
+    direction: Direction = _UNKNOWN
+    weight: float = 1.0  # times an epoch
 
     @property
     def document(self) -> str:
@@ -105,7 +109,11 @@ def group_examples(
         members[sentence, number if most_together and sizes[sentence] > most_together else None].append(term)
     parts = [_with_own_completions(own, completions) for own in members.values()]
     tokens = ranks.share_out(parts, lambda some: [packed_tokens(own) for own, _ in some])
-    groups = [Group(name, *part, count) for (name, _), part, count in zip(members, parts, tokens, strict=True)]
+    directions = {example.sentence: example.direction for example in examples}
+    groups = [
+        Group(name, *part, count, direction=directions[name])
+        for (name, _), part, count in zip(members, parts, tokens, strict=True)
+    ]
     return groups, len(examples) - len(kept)
 
 

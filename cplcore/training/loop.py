@@ -136,4 +136,4 @@ def train(
             trainer = build_trainer(model, settings, own_loss)
         lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
-            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources), folder.path)
+            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources, plan.directions), folder.path)

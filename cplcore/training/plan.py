@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+from cplcore.corpus.formats.segment import Direction
 from cplcore.model.lora import LoraSpec
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError, log
@@ -22,6 +23,11 @@ class Plan:
     steps: int
     warmup: float
     dropped: int = 0  # examples that were too long
+
+    @property
+    def directions(self) -> set[Direction]:
+        """Those that the data names."""
+        return {group.direction for group in self.groups if all(group.direction)}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -57,11 +63,18 @@ def make_plan(
     as_in_release_1: bool = False,
 ) -> Plan:
     assert settings.batch_size and settings.warmup is not None
-    groups, dropped = load_groups(sources, settings, model.prompter, as_in_release_1, model.ranks)
+    load = partial(
+        load_groups,
+        prompter=model.prompter,
+        as_in_release_1=as_in_release_1,
+        ranks=model.ranks,
+        asked=model.settings.languages,
+    )
+    groups, dropped = load(sources, settings)
     validation: list[Group] = []
     if held_out is not None:
-        unmixed = settings.model_copy(update={"mix": []})
-        validation, _ = load_groups([held_out], unmixed, model.prompter, as_in_release_1, model.ranks, "--valid-data")
+        unmixed = settings.model_copy(update={"mix": [], "mix_temperature": None})
+        validation, _ = load([held_out], unmixed, flag="--valid-data")
     by_epochs = settings.epochs and settings.epochs * steps_per_epoch(groups, settings.batch_size)
     steps = min(limit for limit in (by_epochs, settings.max_steps) if limit)
     return Plan(groups, validation, settings.batch_size, steps, settings.warmup, dropped)

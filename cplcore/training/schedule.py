@@ -12,6 +12,7 @@ import numpy as np
 
 from cplcore.preference.records import KINDS
 from cplcore.training.groups import Group, count_terms, halves
+from cplcore.training.mixing import repeats
 from cplcore.training.runs import balance_runs, in_runs
 
 
@@ -21,16 +22,23 @@ def steps_per_epoch(groups: list[Group], batch_size: int) -> int:
 
 def endless_steps(groups: list[Group], batch_size: int, seed: int) -> Iterator[list[Group]]:
     """Epoch after epoch of shuffled runs, cut where the count of examples is nearest a multiple of the batch."""
-    steps, runs = steps_per_epoch(groups, batch_size), in_runs(groups)
+    usual_steps, runs = steps_per_epoch(groups, batch_size), in_runs(groups)
+    is_weighted, examples = any(group.weight != 1 for group in groups), count_terms(groups)
     for epoch in count():
-        order = np.random.default_rng([seed, epoch]).permutation(len(runs))
-        shuffled = [group for number in order for group in runs[number]]
+        drawn = (
+            [r for r, n in zip(runs, repeats(runs, seed, epoch), strict=True) for _ in range(n)]
+            if is_weighted
+            else runs
+        )
+        order = np.random.default_rng([seed, epoch]).permutation(len(drawn))
+        shuffled = [group for number in order for group in drawn[number]]
         sizes = np.array([len(group.terms) for group in shuffled])
-        middles = np.cumsum(sizes) - sizes / 2
-        start = 0
+        # A mix's epoch is only about as long as the data, and its steps share the difference.
+        middles, size = np.cumsum(sizes) - sizes / 2, batch_size * (sizes.sum() / examples)
+        start, steps = 0, min(usual_steps, len(shuffled))
         for step in range(1, steps + 1):
-            nearest = int(np.searchsorted(middles, step * batch_size)) if step < steps else len(groups)
-            stop = min(max(nearest, start + 1), len(groups) - (steps - step))  # no step is left empty
+            nearest = int(np.searchsorted(middles, step * size)) if step < steps else len(shuffled)
+            stop = min(max(nearest, start + 1), len(shuffled) - (steps - step))  # no step is left empty
             yield shuffled[start:stop]
             start = stop
 

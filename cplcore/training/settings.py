@@ -11,7 +11,10 @@ from cplcore.training.losses import LOSSES
 class StepSettings(Settings):
     """Steps"""
 
-    mix: Numbers = option([], "for lm: each --data file's share of the lines, such as 70,30 (default: all lines)")
+    mix: Numbers = option([], "each --data file's share of the examples, such as 70,30 (default: each example once)")
+    mix_temperature: Factor | None = option(
+        None, "give each file and direction a share of its size to the power 1/T; a high T evens them out", ge=0.1
+    )
     batch_size: Count | None = option(
         None, "pairs or examples a step, over all ranks (default: 128; lm, sft: 256)", ge=1
     )
@@ -94,5 +97,7 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
             raise UserError("--dtype float16 would need loss scaling; train in bfloat16 or float32")
         if self.patience and not validates:
             raise UserError("--patience needs --valid-data")
-        if self.mix and (self.objective != "lm" or len(self.mix) != sources):
-            raise UserError("--mix goes with --objective lm, and needs one share for each --data file")
+        if self.mix and len(self.mix) != sources:
+            raise UserError("--mix needs one share for each --data file")
+        if self.mix and self.mix_temperature:
+            raise UserError("give --mix or --mix-temperature, not both")

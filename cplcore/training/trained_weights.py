@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from cplcore.corpus.formats.segment import Direction
+from cplcore.corpus.languages import require_language, same_language
 from cplcore.model.adapter import Adapter, copy_adapter
 from cplcore.model.model import Model
 from cplcore.model.saving import write_model
@@ -23,15 +25,31 @@ def _prompting_to_record(model: Model, wrote_prompts: bool) -> dict[str, Any]:
         return model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
     # The run only framed its prompts, so the earlier record stands, and the user's settings fill its gaps.
     given = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING, exclude_unset=True)
-    return given | {name: value for name, value in model.recorded_prompting.items() if name != "chat_template"}
+    earlier = {name: value for name, value in model.recorded_prompting.items() if name != "chat_template"}
+    return given | earlier | ({"prompt_file": given["prompt_file"]} if model.settings.prompt_file else {})
+
+
+def _languages_to_record(directions: set[Direction], so_far: dict[str, Any]) -> dict[str, Any]:
+    """Of a mix, only a side that all of it has: a recorded language selects the rows of later stages."""
+    recorded = {}
+    for side in Direction._fields if directions else ():
+        spellings = sorted({getattr(direction, side) for direction in directions})
+        is_one = len(set(map(require_language, spellings))) == 1
+        recorded[side] = spellings[0] if is_one else None
+        if is_one and so_far.get(side) and same_language(spellings[0], so_far[side]):
+            recorded[side] = so_far[side]
+    return recorded
 
 
 class TrainedWeights:
-    def __init__(self, model: Model, trainer: Trainer, sources: Sequence[TrainingData]) -> None:
+    def __init__(
+        self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], directions: set[Direction]
+    ) -> None:
         self.model, self.decoder, self.settings = model, trainer.packed_pass.model, trainer.settings
         from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
         base = model.source.weights.fingerprint if self.settings.lora_rank else None
-        self.notes = Notes(_prompting_to_record(model, from_corpus), base)
+        prompting = _prompting_to_record(model, from_corpus)
+        self.notes = Notes.of(prompting | _languages_to_record(directions, prompting), base)
 
     def _adapter(self) -> Adapter:
         source, spec = self.model.source, lora_spec(self.model, self.settings)

@@ -26,7 +26,7 @@ def options_for(folder, output, *references):
 
 def estimates(folder, *texts):
     options = options_for(folder, *texts)
-    corpus = read_test_set(CorpusFiles(ref=options["ref"][0]), options["ref"][1:], options["hyp"])
+    corpus = read_test_set([CorpusFiles(ref=options["ref"][0])], {}, options["ref"][1:], options["hyp"])
     card = Scorecard(corpus, ["bleu", "chrf"], ScoreSettings(tgt_lang="en", resamples=100), Ranks())
     card.add("hyp", read_aligned(options["hyp"][0], corpus))
     card.score_all(Journal(folder / "journal", Ranks()))

@@ -8,12 +8,13 @@ from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
 from cplcore.corpus.languages import language_code
 from cplcore.corpus.reading import read_segments
-from cplcore.corpus.settings import CorpusFiles, Languages
+from cplcore.corpus.settings import Languages
 from cplcore.evaluation.metrics.loading import load_metric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelFiles
 from cplcore.prompts.conversations import holds_conversations, read_conversations
+from cplcore.prompts.prompt_file import read_prompt_file
 from cplcore.runtime.errors import UserError, require_extra
 from cplcore.runtime.ranks import Ranks
 
@@ -36,14 +37,16 @@ def _check(stage: Stage, seen: set[str]) -> None:
     if "model" in model and is_new(model):
         Model(**model, device="cpu")
 
-    sides = {key: values[key] for key in ("data", "ref", "docs") if key in values}
-    reads_a_corpus = "data" in sides and (stage.command != "train" or options.objective == "sft")
-    if reads_a_corpus and all(isinstance(value, str) and is_at_hand(value) for value in sides.values()):
-        files = options.part(CorpusFiles, **{key: Path(value) for key, value in sides.items()})
-        if stage.command == "train" and holds_conversations(files.data):
-            deque(read_conversations(files.data), maxlen=0)
-        elif is_new(files):
-            deque(read_segments(files), maxlen=0)
+    if "prompt_file" in values and is_at_hand(options.prompt_file):
+        read_prompt_file(options.prompt_file)
+    reads_corpora = "data" in values and (stage.command != "train" or options.objective == "sft")
+    for files in options.corpora() if reads_corpora else ():
+        if all(map(is_at_hand, filter(None, (files.data, files.ref, files.docs)))):
+            files = files.model_copy(update={"data": Path(files.data)})
+            if stage.command == "train" and holds_conversations(files.data):
+                deque(read_conversations(files.data), maxlen=0)
+            elif is_new(files):
+                deque(read_segments(files), maxlen=0)
 
     # Where only an adapter knows the language, any will do to see whether a metric can be had.
     settings = options.part(MetricSettings).with_defaults({"tgt_lang": "en"})

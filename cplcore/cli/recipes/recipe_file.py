@@ -4,8 +4,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cplcore.cli.parsing import read_toml
 from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.settings import read_toml
 
 SHIPPED = Path(__file__).parent / "shipped"
 _SECTIONS = {"extends": str, "note": str, "published": str, "files": dict, "common": dict, "stages": dict}

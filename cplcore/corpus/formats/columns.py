@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from cplcore.corpus.formats.segment import Direction
+from cplcore.corpus.formats.segment import Direction, plain_name
 from cplcore.corpus.languages import find_language, is_well_known, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError
@@ -23,6 +23,7 @@ _DIRECTION = {"lp", "langpair", "languagepair"}
 _ROW_NUMBERS = ("id", "no")  # more often than they are Indonesian and Norwegian
 _COLUMN_NAMES = {*_SRC, *_REF, *_OUTPUT, *_DOC, *_TEXT, "id", "input", "original"} - {""}
 
+BESIDE_TEXTS = " (beside translation)"  # marks a key that must not pass for a language
 ASK_FOR_COLUMNS = "name the columns with --columns SRC,REF"
 
 
@@ -54,8 +55,9 @@ class Columns(NamedTuple):
         return [self.names[number] for number in self.others]
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
+def is_taken(name: str) -> bool:
+    """Whether a key of this name would be read, beside those that `cpl corpus` writes."""
+    return plain_name(name) in {"doc", "src", "ref", "translation", *_SRC_LANG, *_TGT_LANG, *_DIRECTION}
 
 
 def _language_in(name: str) -> str:

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats import JSON, TEXT
-from cplcore.corpus.formats.columns import Columns, document_column, find_columns, find_output_columns, no_source
+from cplcore.corpus.formats.columns import (
+    BESIDE_TEXTS,
+    Columns,
+    document_column,
+    find_columns,
+    find_output_columns,
+    no_source,
+)
 from cplcore.corpus.formats.rows import Row, cell_text, segments_of
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, first_characters
@@ -74,11 +81,10 @@ def _corpus_rows(path: Path | InMemory, files: CorpusFiles) -> Iterator[Row]:
         if not row:
             continue
         if isinstance(texts := row.get("translation"), dict):
-            # Its neighbours, such as `id`, must not pass for languages.
             outer = [key for key in row if key != "translation"]
             doc = document_column(outer, where)
             read = {*files.column_names, *([] if doc is None else [outer[doc]])}
-            row = texts | {key if key in read else f"{key} (beside translation)": row[key] for key in outer}
+            row = texts | {key if key in read else key + BESIDE_TEXTS: row[key] for key in outer}
         if list(row) != columns.names:
             columns = find_columns(list(row), files, where)
         if columns.src is None:

@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.formats.columns import SEVERAL_REFERENCES, Columns, listed, plain_name
-from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Direction, Fields, Segment
+from cplcore.corpus.formats.columns import BESIDE_TEXTS, SEVERAL_REFERENCES, Columns, listed
+from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Direction, Fields, Segment, plain_name
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -129,7 +129,8 @@ def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | N
     first, *more = [None] if ref is None else _references(values[ref], names[ref], where)
     if (doc_id, source, first) == (None, None, None):
         return None
-    fields = Fields(where, ((names[at], values[at]) for at in columns.others if at < len(values)))
+    others = ((names[at].removesuffix(BESIDE_TEXTS), values[at]) for at in columns.others if at < len(values))
+    fields = Fields(where, others)
     return Segment(doc_id or None, source or "", first, None, tuple(filter(None, more)), fields=fields)
 
 
@@ -141,7 +142,12 @@ def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) 
         for where, columns, values in rows:
             if columns is not last_columns and len(unread) < _MOST_UNREAD_NAMES:
                 if new := [name for name in columns.unread if name not in unread]:
-                    log.info("%s: %d of the columns or keys are not read: %s", where, len(new), listed(new))
+                    log.info(
+                        "%s: %d of the columns or keys are not read: %s (a prompt file may name them)",
+                        where,
+                        len(new),
+                        listed(new),
+                    )
                 unread.update(new)
                 last_columns = columns
             if not (segment := _segment(where, columns, values)):

@@ -1,9 +1,13 @@
 """What every reader yields, and the rules for documents that they share."""
 
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
 
 from cplcore.runtime.errors import log
 
@@ -31,14 +35,31 @@ class Direction(NamedTuple):
         return Direction(self.src_lang or other.src_lang, self.tgt_lang or other.tgt_lang) if any(self) else other
 
 
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _as_json(cell: Any) -> Any:
+    return to_jsonable_python(cell, bytes_mode="hex", inf_nan_mode="null", fallback=str)  # NaN is pandas's empty cell
+
+
 class Fields(dict[str, Any]):
     """A row's other columns, for a prompt file to name, and the row's place in its file."""
 
     __slots__ = ("where",)
 
     def __init__(self, where: str = "", values: Iterable[tuple[str, Any]] = ()) -> None:
-        super().__init__(values)
+        super().__init__((name, value if isinstance(value, str) else _as_json(value)) for name, value in values)
         self.where = where
+
+    def text(self, name: str) -> str:
+        """Found as columns are, whatever the case and punctuation. Empty where the row has nothing under it."""
+        value = self.get(
+            name if name in self else next((own for own in self if plain_name(own) == plain_name(name)), "")
+        )
+        if isinstance(value, str):
+            return value if value.strip() else ""
+        return "" if value in (None, [], {}) else json.dumps(value, ensure_ascii=False)
 
 
 class Segment(NamedTuple):
