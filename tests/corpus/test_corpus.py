@@ -166,7 +166,7 @@ _ONE_SIDE = '<mteval><srcset srclang="{}"><doc docid="{}"><seg id="{}">a</seg></
 
 
 def test_a_header_outranks_the_files_name(read):
-    assert read({"n.de-en.tsv": "en\tde\na\tA\n"}, tgt_lang=None) == [(None, "a", None)]
+    assert read({"n.de-en.tsv": "en\tde\na\tA\n"}, tgt_lang=None) == [(None, "a", "A")]
 
 
 def test_wmt_references_are_chosen_by_language_and_aligned_by_id(read):
@@ -192,7 +192,7 @@ def test_wmt_references_are_chosen_by_language_and_aligned_by_id(read):
         ({"n.de-en.tsv": "A\ta\nB\tb\tc\n"}, {}, "tsv:2: more than two columns"),
         ({"n.de-en.tsv": 'A\t"a ""b"""\n'}, {}, "cells look quoted"),
         ({"n.tsv": "A\ta\n"}, {}, "name the columns with --columns"),
-        ({"t.csv": "de,en\nA,a\n"}, {"src_lang": None}, "direction is ambiguous"),
+        ({"t.csv": "de,en\nA,a\n"}, {"src_lang": None, "tgt_lang": None}, "direction is ambiguous"),
         ({"t.csv": "id,en,Indonesian\n1,a,A\n"}, {"tgt_lang": "id"}, "both 'id' and 'Indonesian'"),
         ({"t.csv": "src,ref\na,A\nb, c,B\n"}, {}, "csv:3: 3 cells, but the header has 2"),
         ({"t.csv": 'src,ref\n"a,A\nb,B\n'}, {}, "csv:2: broken quoting"),
@@ -200,7 +200,6 @@ def test_wmt_references_are_chosen_by_language_and_aligned_by_id(read):
         ({"j.jsonl": '{"src": "a"}\n{"src": ["a"]}\n'}, {}, "jsonl:2: 'src' must be text"),
         ({"j.jsonl": '{"src": "\\ud800"}\n'}, {}, "jsonl:1: not valid JSON"),
         ({"j.jsonl": '{"src": "a"}\n', "b": "A\n"}, {}, "--ref goes with a plain source file"),
-        ({"w.xml": _TWO_TARGETS}, {"tgt_lang": None}, "en-cs, en-de, so the direction is ambiguous"),
         ({"w.xml": _TWO_TARGETS}, {"tgt_lang": "fr"}, "nothing from en to fr"),
         ({"a.xml": _ONE_SIDE("en", 1, 1), "b.xml": _ONE_SIDE("de", 2, 1)}, {}, "document '1' where .* has '2'"),
         ({"a.xml": _ONE_SIDE("en", 1, 1), "b.xml": _ONE_SIDE("de", 1, 2)}, {}, "id '1' is unpaired"),

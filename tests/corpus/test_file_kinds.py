@@ -111,7 +111,7 @@ def test_other_layouts_of_one_pair(corpus, name, text, options):
         ("t.csv", "left,right\nHello,Hallo\nSource,Target\nBye,Ade\n", {}, "found 'left', 'right'; name the columns"),
         ("t.csv", ",left,right\n0,Source,Quelle\n1,Bye,Ade\n", {}, "--columns"),
         ("t.tsv", "left\tright\nEnglish, please\tEnglisch, bitte\nBye\tAde\n", {}, "--columns"),
-        ("t.txt", "en\tde\na\tA\n", {"src_lang": None}, "direction is ambiguous"),
+        ("t.txt", "en\tde\na\tA\n", {"src_lang": None, "tgt_lang": None}, "direction is ambiguous"),
         ("t.csv", "Hello,Hallo\nSource,Quelle\n", {}, "--columns 1,2"),
         ("t.csv", "source,source_text,target\nweb,a,A\n", {}, "both 'source' and 'source_text' fit; name the columns"),
         ("t.csv", "source,translation,reference\na,B,A\n", {}, "both 'translation' and 'reference'"),
@@ -123,7 +123,6 @@ def test_other_layouts_of_one_pair(corpus, name, text, options):
         ("n.en-de.tsv", "sentence1\tsentence2\na\tA\n", {}, "may be a header"),
         ("n.en-de.tsv", "col_a\tcol_b\na\tA\n", {}, "may be a header"),
         ("n.en-de.tsv", "0\t1\na\tA\n", {}, "may be a header"),
-        ("two-directions.jsonl", None, {"src_lang": None, "tgt_lang": None}, "direction is ambiguous"),
         (
             "two-directions.jsonl",
             None,

@@ -159,8 +159,9 @@ def test_alma_rs_triplets_give_the_best_against_the_worst(tiny, tmp_path):
     assert [(p.chosen, p.rejected) for p in read("de", "en")] == [("alma en", "gpt4 en")] * 2 + [("gpt4 en", "ref en")]
     with pytest.raises(UserError, match="5 for another direction"):
         read("en", "fr")
-    with pytest.raises(UserError, match="give --src-lang and --tgt-lang"):
-        read(None, None)
+    write_jsonl(path, [rows[0], rows[3]])
+    both = [("de", "en", "alma en"), ("en", "de", "gpt4 de"), ("de", "en", "gpt4 en")]
+    assert [(*pair.direction, pair.chosen) for pair in read(None, None)] == both
 
 
 def test_public_preference_files():

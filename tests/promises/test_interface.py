@@ -24,5 +24,5 @@ def test_every_call_still_binds_to_the_same_defaults(name):
 def test_every_flag_still_takes_its_values(verb):
     now = flags()[verb]
     for flag, then in RELEASE["flags"][verb].items():
-        assert now[flag]["values"] in (then["values"], "+" if then["values"] is None else ...), flag
+        assert now[flag]["values"] in (then["values"], {None: "+", "?": "*"}.get(then["values"], ...)), flag
         assert not now[flag]["choices"] or set() < set(then["choices"]) <= set(now[flag]["choices"]), flag

@@ -1,0 +1,124 @@
+"""One adapter for several directions, and each part's share of an epoch."""
+
+import json
+from collections import Counter
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.training.groups import Group, Term
+from cplcore.training.schedule import endless_steps, steps_per_epoch
+from tests.commands import read_jsonl, write_jsonl
+from tests.corpus.test_mix import rows_of
+from tests.library import groups_of, interrupted
+from tests.oracle import Oracle
+from tests.tiny_models import DEMO
+from tests.training.runs import assert_identical
+
+NAMES = {"en": "English", "fr": "French"}
+
+
+@given(
+    parts=st.lists(st.tuples(st.integers(1, 30), st.floats(0.05, 4)), min_size=1, max_size=3, unique_by=lambda p: p[1]),
+    batch_size=st.integers(1, 9),
+)
+def test_every_sentence_comes_as_often_as_is_its_due(parts, batch_size):
+    mean = sum(size * weight for size, weight in parts) / sum(size for size, _ in parts)
+    groups = [
+        Group(f"{part}#{n}", [], [Term("sent", (0,))], 1, weight=weight / mean)
+        for part, (size, weight) in enumerate(parts)
+        for n in range(size)
+    ]
+    steps = list(islice(endless_steps(groups, batch_size, 0), 7 * steps_per_epoch(groups, batch_size)))
+    seen = Counter(group.name for step in steps for group in step)
+    assert all(0 < len(step) <= batch_size + 1 for step in steps)
+    assert all(abs(seen[group.name] - 7 * group.weight) <= 2 for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (64, 16, 4)),
+        ({"mix": "1,1"}, (33.6, 8.4, 42)),  # a file's share is spread over its directions
+        ({"mix_temperature": 2}, (48, 24, 12)),  # as 8 to 4 to 2
+        ({"mix_temperature": 1e9, "shuffle": "runs"}, (28, 28, 28)),
+    ],
+)
+def test_an_epoch_has_the_shares_that_were_asked_for(tiny, tmp_path, options, expected):
+    first = write_jsonl(tmp_path / "a.jsonl", rows_of("en", "de", range(32)) + rows_of("en", "fr", range(8)))
+    second = write_jsonl(tmp_path / "b.jsonl", rows_of("de", "en", range(2)))
+    groups = groups_of(ChatTokenizer(tiny()), [first, second], objective="sft", **options)
+    for epoch in islice(endless_steps(groups, 999, 0), 3):
+        seen = Counter(tuple(group.direction) for group in epoch)
+        assert [seen["en", "de"], seen["en", "fr"], seen["de", "en"]] == pytest.approx(expected, abs=2)
+
+
+@pytest.fixture
+def chat(tmp_path):
+    """Documents that change direction at every turn."""
+    rows = [row | {"src_lang": "en", "tgt_lang": "fr"} for row in read_jsonl(DEMO["test"])]
+    turned = [row | {"src": row["ref"], "ref": row["src"], "src_lang": "fr", "tgt_lang": "en"} for row in rows]
+    return write_jsonl(tmp_path / "chat.jsonl", [pair[n % 2] for n, pair in enumerate(zip(rows, turned, strict=True))])
+
+
+def test_each_turn_is_learnt_under_its_own_languages(cpl, tiny, chat, tmp_path):
+    cpl("train", objective="sft", model=tiny(), data=chat, condition="sent", out=tmp_path / "sft")
+    oracle, wording = (
+        Oracle(tiny()),
+        "Translate the text enclosed in triple quotes from {0} into {1} without any explanation.",
+    )
+    losses = [
+        -oracle.logprobs(f'{wording}\n{{0}}: """{{2}}"""'.format(*names, row["src"]), row["ref"])
+        for row in read_jsonl(chat)
+        for names in [(NAMES[row["src_lang"]], NAMES[row["tgt_lang"]])]
+    ]
+    assert read_jsonl(tmp_path / "sft/metrics.jsonl")[0]["loss"] == pytest.approx(torch.cat(losses).mean().item())
+
+
+def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path):
+    model, short = tiny(terse=True), {"max_new_tokens": 6}
+
+    def languages(run):
+        notes = json.loads((tmp_path / run / "adapter/cpl.json").read_text())
+        return notes.get("src_lang"), notes.get("tgt_lang")
+
+    cpl("train", objective="sft", model=model, data=DEMO["test"], directions="en-fr", max_steps=1, out=tmp_path / "sft")
+    assert languages("sft") == ("en", "fr")
+    trained = {"model": model, "adapter": tmp_path / "sft/adapter"}
+    loose = {"metric": "chrf", "min_words": 0, "min_score": -1, "min_margin": 0, "max_margin": 1}
+    cpl("sample", data=chat, src_lang="", tgt_lang="", out=tmp_path / "sample", **trained, **short, **loose)
+    pairs = read_jsonl(tmp_path / "sample/pairs.jsonl")
+    assert {pair["src_lang"] for pair in pairs} == {"en", "fr"}
+    assert all(f"to {NAMES[pair['tgt_lang']]}" in pair["chosen_prompt"] for pair in pairs)
+
+    on_pairs = {"objective": "cpl", "data": tmp_path / "sample/pairs.jsonl", "max_steps": 1, **trained}
+    cpl("train", tgt_lang="en", src_lang="fr", out=tmp_path / "selected", **on_pairs)
+    counts = json.loads((tmp_path / "selected/run.json").read_text())["counts"]
+    assert counts["examples"] == sum(pair["tgt_lang"] == "en" for pair in pairs) and languages("selected") == (
+        "fr",
+        "en",
+    )
+    cpl("train", out=tmp_path / "cpl", **on_pairs)
+    assert languages("cpl") == (None, None)
+
+    trained["adapter"] = tmp_path / "cpl/adapter"
+    cpl("translate", data=chat, condition="sent", out=tmp_path / "all", **trained, **short)
+    cpl("translate", data=chat, condition="sent", src_lang="fr", out=tmp_path / "half", **trained, **short)
+    assert (tmp_path / "all").read_text().splitlines()[1::2] == (tmp_path / "half").read_text().splitlines()
+    (tmp_path / "plain").write_text("Hello\n")
+    assert "--src-lang and --tgt-lang" in cpl.fails("translate", data=tmp_path / "plain", out=tmp_path / "x", **trained)
+
+
+def test_a_weighted_mix_resumes_exactly(cpl, tiny, chat, tmp_path):
+    options = {"objective": "sft", "model": tiny(), "data": [chat, DEMO["preference"]], "src_lang": "en"}
+    options |= {"tgt_lang": "fr", "both_directions": True, "mix": "3,1", "batch_size": 64, "epochs": 2}
+    cpl("train", out=tmp_path / "whole", **options)
+    with interrupted("train"):
+        assert cpl._run(["train"], options | {"out": tmp_path / "parts"})[0]
+    assert "--mix" in cpl.fails("train", out=tmp_path / "parts", **options | {"mix": "1,1"})
+    cpl("train", out=tmp_path / "parts", **options)
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
