@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
 
-from benchmarks import models, window
+from benchmarks import mix, models, window
 from benchmarks.training import workload
 from cplcore.model.config import ModelConfig
 from cplcore.model.weights import empty_decoder
@@ -75,3 +76,16 @@ def test_training_systems_agree_on_the_loss(tmp_path):
     assert len(systems) == 7 and all(row["loss_error"] < 1e-5 for row in systems.values())
     assert systems["ours"]["mfu"] == systems["ours"]["tflops_a_device"] > 0
     assert json.loads((tmp_path / "result.rank0.trace.json").read_text())["traceEvents"]
+
+
+def test_the_mix_benchmark_changes_nothing_but_the_labels(tiny, tmp_path):
+    rows = read_jsonl(DEMO["test"])
+    for name, key in {"c.en": "src", "c.fr": "ref", "c.de": "src", "ids": "doc"}.items():
+        (tmp_path / name).write_text("".join(row[key] + "\n" for row in rows))
+    files = {"data": tmp_path / "c.en", "ref": [tmp_path / "c.fr", tmp_path / "c.de"], "docs": tmp_path / "ids"}
+    arguments = Namespace(**files, model=tiny(), sentences=2, repeats=1)
+    mixed, single = mix.corpora(arguments).values()
+    assert [(own.src, own.ref) for own in mixed] == [(own.src, own.ref) for own in single]
+    assert [{own.tgt_lang for own in corpus} for corpus in (mixed, single)] == [{"fr", "de"}, {"fr"}]
+    of_mix, of_one = mix.measure(arguments).values()
+    assert 1 < of_mix["prefill"] / of_one["prefill"] < 1.2

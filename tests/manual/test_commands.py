@@ -52,6 +52,7 @@ def write_corpora(folder):
 
     (folder / "corpus.en").write_text(text("{src}", documents))
     (folder / "corpus.de").write_text(text("{ref}", documents))
+    (folder / "corpus.fr").write_text(text("{ref} !", documents))
     (folder / "book.en").write_text(text("{src}", documents[:2]))
     (folder / "news-commentary-v18.de-en.tsv.gz").write_bytes(gzip.compress(text("{ref}\t{src}", documents).encode()))
     for name, key in {"test.en": "src", "test.de": "ref", "test.docs": "doc", "old.de": "src", "new.de": "ref"}.items():
@@ -132,14 +133,15 @@ def a_trainers_tensors():
 
 def follow(page, judge_url=""):
     names = a_trainers_tensors() if page == "docs/kernels.md" else {}
-    for language, text in blocks(page):
+    for language, written in blocks(page):
+        text = written.replace("http://localhost:8000/v1", judge_url)
         if named := re.match(r"# (\w+\.(py|toml))\n", text):
             Path(named[1]).write_text(text)
         elif language == "python":
             exec(text, names)
         else:
             assert language == "sh", f"{page}: no way to test a block of {language}"
-            for words in commands(text.replace("http://localhost:8000/v1", judge_url)):
+            for words in commands(text):
                 run_command(words)
 
 
