@@ -14,6 +14,7 @@ from cplcore.prompts.strided_window import StridedWindow
 from cplcore.runtime.errors import UserError, did_you_mean, log
 
 _UNSTATED = Direction()
+_NO_LANGUAGES = "--src-lang and --tgt-lang are required to write the prompts"
 _TRANSLATE = "Translate the text enclosed in triple quotes from {src_lang} into {tgt_lang} without any explanation."
 _GIVEN = "Given the provided context, translate the following {src_lang} {unit} to {tgt_lang}."
 WORDINGS = {
@@ -51,7 +52,7 @@ class Prompter:
     def direction(self, own: Direction = _UNSTATED) -> Direction:
         """The settings stand in for a sentence that has no direction of its own."""
         if not all(direction := own.or_else(self.settings.direction)):
-            raise UserError("--src-lang and --tgt-lang are required to write the prompts")
+            raise UserError(_NO_LANGUAGES)
         return direction
 
     def languages(self, own: Direction = _UNSTATED) -> dict[str, str]:
@@ -79,8 +80,13 @@ class Prompter:
         of_rows = sorted(names - OWN_FIELDS) if self.settings.prompt_file else []
         needs_languages = names & LANGUAGE_FIELDS or not self.settings.prompt_file
         for sentence in corpus:
-            if needs_languages:
-                self.direction(sentence.direction)
+            if needs_languages and not all(sentence.direction.or_else(self.settings.direction)):
+                of_one_row = sentence.fields.where and any(all(own.direction) for own in corpus)
+                raise UserError(
+                    f"{sentence.fields.where}: this row does not name two known languages"
+                    if of_one_row
+                    else _NO_LANGUAGES
+                )
             for name in of_rows if sentence.src.strip() else ():
                 self._of_row(sentence, name, corpus.name)
         return conditions

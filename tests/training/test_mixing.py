@@ -109,6 +109,10 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
     cpl("translate", data=chat, condition="sent", out=tmp_path / "all", **trained, **short)
     cpl("translate", data=chat, condition="sent", src_lang="fr", out=tmp_path / "half", **trained, **short)
     assert (tmp_path / "all").read_text().splitlines()[1::2] == (tmp_path / "half").read_text().splitlines()
+    mistyped = write_jsonl(
+        tmp_path / "typo.jsonl", [*read_jsonl(chat)[:2], read_jsonl(chat)[2] | {"tgt_lang": "Frnch"}]
+    )
+    assert "typo.jsonl:3: this row" in cpl.fails("translate", data=mistyped, out=tmp_path / "x", **trained)
     (tmp_path / "plain").write_text("Hello\n")
     assert "--src-lang and --tgt-lang" in cpl.fails("translate", data=tmp_path / "plain", out=tmp_path / "x", **trained)
 
