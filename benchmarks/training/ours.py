@@ -23,11 +23,11 @@ from cplcore.training.trainer import Trainer, shared_figures
 LORA = LoraSpec(rank=16, alpha=32)
 
 
-def make_trainer(model: Decoder, ranks: Ranks, micro_batch_tokens: int | None) -> Trainer:
+def make_trainer(model: Decoder, ranks: Ranks, micro_batch_tokens: int | None, **options: Any) -> Trainer:
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
     spread = Replicated(PackedPass(model), ranks, shared_figures(ranks.size))
-    return Trainer(spread, model.head.dtype, TrainSettings.checked(settings), None)
+    return Trainer(spread, model.head.dtype, TrainSettings.checked(settings | options), None)
 
 
 def _eager_head(hidden: Tensor, weight: Tensor, targets: Tensor, **_: Any) -> Tensor:

@@ -32,6 +32,19 @@ def peft_twin(model: Decoder, raw_config: dict[str, Any], rank: int, alpha: floa
     return twin.train()
 
 
+def pairs_of(groups: list[Group]) -> list[Pair]:
+    return [(g.completions[term.sides[0]], g.completions[term.sides[1]]) for g in groups for term in g.terms]
+
+
+def unused_tokenizer() -> Any:
+    """TRL's trainers insist on one, though they are given our tokens."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"x": 0}, unk_token="x"))
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="x", eos_token="x", bos_token="x")
+
+
 def _padded(completions: list[Completion], device: torch.device) -> dict[str, Tensor]:
     ids = [torch.tensor([*prompt, *answer]).long() for prompt, answer in completions]
     labels = [torch.tensor([-100] * len(prompt) + answer.tolist()) for prompt, answer in completions]
@@ -49,7 +62,7 @@ def _stepper(
     collate: Callable[[list[Pair]], Any],
     loss: Callable[[Any], Tensor],
 ) -> Callable[[], float]:
-    pairs = [(g.completions[term.sides[0]], g.completions[term.sides[1]]) for g in groups for term in g.terms]
+    pairs = pairs_of(groups)
     random.Random(0).shuffle(pairs)
     chunks = [pairs[start : start + batch_size] for start in range(0, len(pairs), batch_size)]
     batches = [(collate(chunk), len(chunk) / len(pairs)) for chunk in chunks]
@@ -88,24 +101,24 @@ def pairwise_step(model: Any, groups: list[Group], batch_size: int) -> Callable[
     return _stepper(model, groups, batch_size, collate, loss)
 
 
-def trl_step(model: Any, groups: list[Group], batch_size: int | None) -> Callable[[], float]:
+def trl_step(model: Any, groups: list[Group], batch_size: int | None, **options: Any) -> Callable[[], float]:
     """TRL's own loss on our tokens. `batch_size=None` takes its default batch size and checkpointing."""
     from datasets import Dataset, disable_progress_bars
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
     from trl.experimental.cpo import CPOConfig, CPOTrainer
 
     disable_progress_bars()
-    # The trainer insists on a dataset and a tokenizer, though only its loss is used.
-    words = Tokenizer(models.WordLevel({"x": 0}, unk_token="x"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="x", eos_token="x", bos_token="x")
     unused = Dataset.from_dict({"prompt": ["x"], "chosen": [""], "rejected": [""]})
     with tempfile.TemporaryDirectory() as folder:
         defaults = CPOConfig(
-            folder, bf16=False, use_cpu=model.device.type == "cpu", beta=BETA, report_to=[], remove_unused_columns=False
+            folder,
+            bf16=False,
+            use_cpu=model.device.type == "cpu",
+            report_to=[],
+            remove_unused_columns=False,
+            **{"beta": BETA} | options,
         )
         checkpointing, defaults.gradient_checkpointing = defaults.gradient_checkpointing and not batch_size, False
-        trainer = CPOTrainer(model=model, args=defaults, train_dataset=unused, processing_class=tokenizer)
+        trainer = CPOTrainer(model=model, args=defaults, train_dataset=unused, processing_class=unused_tokenizer())
 
     def collate(pairs: list[Pair]) -> dict[str, Tensor]:
         sides = {"chosen": [pair[0] for pair in pairs], "rejected": [pair[1] for pair in pairs]}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cplcore.corpus.formats.segment import Direction
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.prompts.chat import ChatTokenizer
@@ -128,6 +130,12 @@ def group_texts(
         if len(tokens) <= max_length
     ]
     return groups, len(texts) - len(groups)
+
+
+def completion_key(completion: Completion) -> str:
+    return hashlib.sha256(
+        np.int32(len(completion.prompt)).tobytes() + np.concatenate(completion).tobytes()
+    ).hexdigest()[:24]
 
 
 def count_terms(groups: Iterable[Group]) -> int:

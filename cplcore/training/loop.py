@@ -19,9 +19,11 @@ from cplcore.runtime.signals import on_signals
 from cplcore.runtime.stopwatch import stopwatch
 from cplcore.training.checkpoints import Checkpoints, Progress
 from cplcore.training.examples import as_training_data
+from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.plan import Plan, make_plan, with_run_defaults
 from cplcore.training.profiling import profiled
+from cplcore.training.reference import reference_logprobs
 from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainSettings
@@ -136,4 +138,6 @@ def train(
             trainer = build_trainer(model, settings, own_loss)
         lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
+            if LOSSES[settings.loss].has_reference:
+                trainer.reference = reference_logprobs(trainer, plan, model.journal_key, folder.path)
             return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources, plan.directions), folder.path)

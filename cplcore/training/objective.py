@@ -14,19 +14,27 @@ from cpl_kernels.layers import Backend
 from cplcore.model.packing import Completion, PackedBatch
 from cplcore.preference.records import KINDS
 from cplcore.runtime.devices import to_device
-from cplcore.training.groups import Group
+from cplcore.training.groups import Group, completion_key
+from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLogprobs, PairLoss
 from cplcore.training.settings import TrainSettings
 
 # A micro-batch reports, for each kind, the sum over its examples of each of these.
-STATISTICS = ("weighted_loss", "loss", "nll", "accuracy", "margin")
+STATISTICS = ("weighted_loss", "loss", "nll", "accuracy", "margin", "chosen_logprob", "rejected_logprob")
+_TIE = 1e-4  # DPO's margins begin at 0 but for rounding, which must not pass for accuracy
 TOTALS_SHAPE = (len(KINDS), len(STATISTICS))
 
 
 class StepObjective:
-    def __init__(self, groups: list[Group], settings: TrainSettings, pair_loss: PairLoss | None) -> None:
+    def __init__(
+        self,
+        groups: list[Group],
+        settings: TrainSettings,
+        pair_loss: PairLoss | None,
+        reference: dict[str, float] | None = None,
+    ) -> None:
         """Without a `pair_loss`, an example is one answer, and its loss is its NLL."""
-        self.settings, self.pair_loss = settings, pair_loss
+        self.settings, self.pair_loss, self.reference = settings, pair_loss, reference
         self.examples = Counter(term.kind for group in groups for term in group.terms)
         self.kinds = sorted(self.examples)
         # What the loss is a mean over: pairs, or in SFT the answers' tokens.
@@ -62,7 +70,12 @@ class MicroBatch:
         for group in groups:
             sides += [[len(completions) + side for side in term.sides] for term in group.terms]
             completions += group.completions
-        self.packed = PackedBatch(completions, device)
+        self.completions, self.packed = completions, PackedBatch(completions, device)
+        self.reference = None
+        if objective.reference:
+            self.reference = to_device(
+                [objective.reference[completion_key(own)] for own in completions], device, torch.float32
+            )
         self.sides = to_device(np.transpose(sides).copy(), device)  # [2, pairs]; [1, examples] in SFT
 
         terms = [term for group in groups for term in group.terms]
@@ -79,11 +92,26 @@ class MicroBatch:
         logprobs = token_logprobs.sum(1)
         chosen = logprobs.index_select(0, self.sides[0])
         nll = -chosen * self.nll_scale
-        losses, margin = nll, torch.zeros_like(nll)
+        losses, of_pairs = nll, [torch.zeros_like(nll)] * 4
         if pair_loss := self.objective.pair_loss:
-            nll_term = torch.zeros_like(nll) if self.objective.settings.nll == "none" else nll
-            pairs = PairLogprobs(logprobs, self.sides, self.lengths, self.beta, nll_term, backend)
-            losses, margin = pair_loss(pairs), self.beta * (chosen - pairs.rejected)
+            settings = self.objective.settings
+            nll_term = torch.zeros_like(nll) if settings.nll == "none" else nll
+            losses = pair_loss(
+                PairLogprobs(
+                    logprobs,
+                    self.sides,
+                    self.lengths,
+                    self.beta,
+                    nll_term,
+                    backend,
+                    self.reference,
+                    settings.target_margin,
+                )
+            )
+            sides = logprobs.detach()[self.sides]
+            compared = sides if self.reference is None else sides - self.reference[self.sides]
+            margin = self.beta * torch.sub(*compared / self.lengths if LOSSES[settings.loss].per_token else compared)
+            of_pairs = [(margin > _TIE).float(), margin, *sides]
         weighted = losses * self.weights
-        statistics = torch.stack([weighted, losses, nll, (margin > 0).float(), margin]).detach()
+        statistics = torch.stack([weighted, losses, nll, *of_pairs]).detach()
         return weighted.sum(), (self.is_of_kind[:, None] * statistics).sum(2)

@@ -11,6 +11,7 @@ from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.settings import flag
 from cplcore.training.examples import TrainingData, load_groups
 from cplcore.training.groups import Group, fingerprint
+from cplcore.training.losses import LOSSES
 from cplcore.training.schedule import steps_per_epoch
 from cplcore.training.settings import TrainSettings
 
@@ -38,6 +39,7 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     """With the defaults that depend on the objective or the model."""
     batch_size, warmup, epochs = (128, 0.1, 2) if settings.on_pairs else (256, 0.03, 1)
     usual = {"batch_size": batch_size, "warmup": warmup, "epochs": None if settings.max_steps else epochs}
+    settings = settings.with_defaults({"nll": LOSSES[settings.loss].nll})
     if adapter := model.adapter:
         own = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
         settings = settings.with_defaults(own)

@@ -38,10 +38,13 @@ class LossSettings(PresetSettings):
     """The loss"""
 
     loss: Literal[*LOSSES] = option("cpo", "what a pair costs")  # type: ignore[valid-type]
+    target_margin: Factor = option(0.5, "for simpo: taken from the margin inside the sigmoid", ge=0)
     label_smoothing: float = option(0.0, "for lm and sft, as in PyTorch's cross-entropy", ge=0, lt=1)
     beta: Factor = option(0.1, "scale of the margin inside the sigmoid", gt=0)
     beta_by_difficulty: Factor = option(0.0, "a pair's beta is times 1 + this * (1 - its chosen_score)", ge=0)
-    nll: Literal["mean", "sum", "none"] = option("mean", "how the NLL term pools the chosen answer's tokens")
+    nll: Literal["mean", "sum", "none"] = option(
+        "mean", "how the NLL term pools the chosen answer's tokens; dpo and simpo have none unless it is given"
+    )
     step_loss: Literal["kinds", "pairs"] = option("kinds", "the sum of each kind's mean, or one mean over all pairs")
     weight_sent: Factor = option(1.0, "weight of sent pairs; 0 leaves them out", ge=0)
     weight_ctx: Factor = option(1.0, "weight of ctx pairs; 0 leaves them out", ge=0)
@@ -87,6 +90,10 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
     def _check(self) -> None:
         if self.nll == "none" and not self.on_pairs:
             raise UserError(f"--nll none leaves --objective {self.objective} without a loss")
+        if self.loss != "cpo" and not self.on_pairs:
+            raise UserError(f"--loss {self.loss} compares pairs, so it goes with --objective cpo or cpl")
+        if "target_margin" in self.model_fields_set and self.loss != "simpo":
+            raise UserError("--target-margin goes with --loss simpo")
         if self.label_smoothing and self.on_pairs:
             raise UserError("--label-smoothing goes with --objective lm or sft")
         if self.objective == "cpl" and self.condition in CONDITIONS:

@@ -14,7 +14,7 @@ from cplcore.model.weights import empty_decoder, whole
 from cplcore.runtime.devices import peak_memory_bytes, peak_tflops, to_device
 from cplcore.runtime.errors import UserError
 from cplcore.training.costs import default_budget, footprint, useful_flops
-from cplcore.training.groups import Group
+from cplcore.training.groups import Group, completion_key
 from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.objective import TOTALS_SHAPE, MicroBatch, StepObjective
@@ -44,8 +44,9 @@ class Trainer:
         """`loss` takes the place of the one that the settings name."""
         self.packed_pass, self.spread, self.settings = spread.packed_pass, spread, settings
         # By name, so that --help can list the losses without importing PyTorch.
-        loss = loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss]}")
+        loss = loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss].place}")
         self.pair_loss = loss if settings.on_pairs else None
+        self.reference: dict[str, float] | None = None
         self.ranks, self.device = spread.ranks, spread.ranks.device
         self.peak_tflops = settings.peak_tflops or peak_tflops(self.device, dtype)
         self.optimizer = torch.optim.AdamW(
@@ -57,7 +58,7 @@ class Trainer:
 
     def prepare(self, groups: list[Group]) -> Step:
         """The host's work for a step. The loop does it while the device is busy with the step before."""
-        objective = StepObjective(groups, self.settings, self.pair_loss)
+        objective = StepObjective(groups, self.settings, self.pair_loss, self.reference)
         plans = passes_by_rank(groups, self.ranks.size, self.budget)
         own = plans[self.ranks.rank]
         missing = max(map(len, plans)) - len(own) if self.spread.in_lockstep else 0
@@ -126,6 +127,18 @@ class Trainer:
             if not (totals.sum() + self._clip()).isfinite():
                 names.append(group.name)
         return names or [group.name for group in step.groups]
+
+    @torch.no_grad()
+    def logprobs(self, groups: list[Group]) -> dict[str, float]:
+        """Of this rank's share of the answers, by `completion_key`."""
+        step = self.prepare(groups)
+        with adapter_cast_once(self.packed_pass.model):
+            sums = [self.packed_pass(batch.packed).sum(1) for batch in step.batches + step.fillers]
+        return {
+            completion_key(completion): value
+            for batch, own in zip(step.batches, sums, strict=False)
+            for completion, value in zip(batch.completions, own.tolist(), strict=True)
+        }
 
     @torch.no_grad()
     def validate(self, groups: list[Group]) -> dict[str, float]:

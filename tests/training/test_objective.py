@@ -10,6 +10,7 @@ from cplcore.model.model import Model
 from cplcore.model.settings import ModelSettings
 from cplcore.model.weights import checkpoint_layout, whole
 from cplcore.runtime.ranks import Ranks
+from cplcore.training.plan import with_run_defaults
 from cplcore.training.settings import TrainSettings
 from cplcore.training.trainer import build_trainer
 from tests.commands import finish, read_jsonl, shared, start, write_jsonl
@@ -26,12 +27,16 @@ PLACES = [
 ]
 
 
-def first_step(folder, adapter, ranks, data, **options):
+def first_step(folder, adapter, ranks, data, reference=None, **options):
+    """`reference` is the adapter that DPO is to compare with."""
     verb = TrainOptions.checked({"model": str(folder), "data": data, "out": "unused"} | options)
     model, settings = Model(adapter=adapter, ranks=ranks, **verb.given(ModelSettings)), verb.part(TrainSettings)
+    settings, groups = with_run_defaults(settings, model), groups_of(model.tokenizer, data, **options)
     model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
     trainer = build_trainer(model, settings)
-    return trainer, trainer.prepare(groups_of(model.tokenizer, data, **options))
+    if reference:
+        trainer.reference = first_step(folder, reference, ranks, data, **options)[0].logprobs(groups)
+    return trainer, trainer.prepare(groups)
 
 
 def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=2e-5, **settings):

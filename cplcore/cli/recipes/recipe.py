@@ -93,6 +93,11 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
     inherited = set(stage.kind.model_fields)
     if own.keys() & {"candidates", "hyp"}:  # these work from files, with no model
         inherited -= {"data", *_FOLDER_OR_HUB_NAME}
+    if "objective" in own and own["objective"].value in (
+        "lm",
+        "sft",
+    ):  # so that `--set loss=dpo` finds the pairs' stages
+        inherited -= {"loss", "target_margin"}
     settings = {key: setting for key, setting in recipe.common.items() if key in inherited}
     settings |= {key: setting for key, setting in own.items() if key not in _OWN_KEYS}
     for key, setting in settings.items():

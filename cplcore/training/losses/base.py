@@ -19,6 +19,8 @@ class PairLogprobs(NamedTuple):
     beta: Tensor
     nll: Tensor  # the chosen answer's, pooled as --nll says
     backend: Backend
+    reference: Tensor | None = None  # as `logprobs`, from before the first step
+    target_margin: float = 0.0
 
     @property
     def chosen(self) -> Tensor:
