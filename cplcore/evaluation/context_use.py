@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cplcore.corpus.corpus import Document, Sentence
+from cplcore.corpus.directions import direction_names
 from cplcore.evaluation.contrastive import Item
 from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
@@ -58,12 +59,17 @@ def contrastive_accuracy(
 
 
 def in_other_documents(sentences: Sequence[Sentence]) -> list[Sentence]:
-    """Each sentence with as many segments around it as it has, but taken from the documents after its own."""
+    """Each sentence with as many segments around it as it has, but taken from the documents after its own.
+
+    In a mix, they are those in the same directions, if there are any: another language would be too easy to ignore.
+    """
     groups = [list(own) for _, own in groupby(sentences, lambda sentence: id(sentence.document))]
     documents = [own[0].document for own in groups]
-    moved = []
+    names = direction_names({sentence.direction for sentence in sentences})
+    kinds, moved = [{names[sentence.direction] for sentence in own} for own in groups], []
     for number, own in enumerate(groups):
-        others = (documents[(number + step) % len(documents)] for step in range(1, len(documents)))
+        later = [*range(number + 1, len(groups)), *range(number)]
+        others = (documents[n] for n in [n for n in later if kinds[n] == kinds[number]] or later)
         foreign = Document(islice(cycle(chain.from_iterable(others)), len(documents[number])))
         moved += [replace(sentence, document=foreign) for sentence in own]
     return moved

@@ -2,15 +2,18 @@
 
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, ValidationError
 
 from cplcore.corpus.corpus import Sentence, place_in_documents
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.languages import language_code
+from cplcore.corpus.directions import direction_by_name
+from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.languages import language_code, same_language
+from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, first_problem, log
 from cplcore.runtime.text import read_lines
 
@@ -95,7 +98,7 @@ class _ContraProItem(BaseModel):
     errors: list[_Error] = Field(min_length=1)
 
 
-def _contrapro(rows: list[Any], path: Path, languages: Sequence[str]) -> Iterator[Item]:
+def _contrapro(rows: list[Any], path: Path, languages: Iterable[str]) -> Iterator[Item]:
     """The context is in two files from ContraPro's own script: N lines for each right or wrong translation."""
     items = TypeAdapter(list[_ContraProItem]).validate_python(rows)
     files = [path.with_suffix(f".context.{language_code(language)}") for language in languages]
@@ -134,22 +137,39 @@ def _with_true_rivals(items: Sequence[Item], path: Path) -> list[Item]:
     return kept
 
 
-def read_contrastive(path: Path, src_lang: str, tgt_lang: str) -> list[Item]:
+def _direction(path: Path, given: Direction, published_in: str) -> Direction:
+    """An adapter for a mix has no languages to give. The file's name may say them, and else the format does."""
+    found = given.or_else(direction_by_name(CorpusFiles(data=path), given))
+    if not all(found):
+        usual = Direction("en", published_in)
+        if not all(same_language(own, other) for own, other in zip(found, usual, strict=True) if own and other):
+            raise UserError(f"{path}: give the direction of this contrastive set with --src-lang and --tgt-lang")
+        found = found.or_else(usual)
+    if found != given:
+        log.info("%s: taken to be from %s into %s; for another direction, give --src-lang and --tgt-lang", path, *found)
+    return found
+
+
+def read_contrastive(path: Path, src_lang: str | None, tgt_lang: str | None) -> list[Item]:
+    direction = Direction(src_lang, tgt_lang)
     try:
         content = json.loads(path.read_bytes())
         members = list(content.values()) if isinstance(content, dict) else content
         first = members[0] if isinstance(members, list) and members and isinstance(members[0], dict) else {}
         items: list[Item] = []
         if isinstance(content, dict) and first.keys() & {"trg", "examples"}:
+            direction = _direction(path, direction, "fr")
             items += _discevalmt(content)
         elif isinstance(content, list) and "dst" in first:
+            direction = _direction(path, direction, "ru")
             items += _voita(content)
         elif isinstance(content, list) and "errors" in first:
-            items += _contrapro(content, path, (src_lang, tgt_lang))
+            direction = _direction(path, direction, "de")
+            items += _contrapro(content, path, direction.languages.values())
     except ValidationError as error:
         raise UserError(f"{path}: {first_problem(error)}") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not a valid contrastive set: {error}") from None
     if not items:
         raise UserError(f"{path}: found no items in the JSON format of DiscEvalMT, ContraPro or Voita et al.")
-    return _with_true_rivals(items, path)
+    return _with_true_rivals([i._replace(sentence=replace(i.sentence, direction=direction)) for i in items], path)

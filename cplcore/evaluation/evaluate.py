@@ -40,7 +40,7 @@ class _ModelEvaluation:
             require_both(self.conditions, corpus)
         if settings.cxmi and corpus[0].document is corpus[-1].document:
             raise UserError(f"--cxmi needs two documents or more, for its control; {corpus.name} has fewer")
-        self.estimator = quality_estimator(settings, model.ranks) if "qe" in settings.rerank else None
+        self.estimator = quality_estimator(settings, model.ranks, corpus) if "qe" in settings.rerank else None
         self.files = [f"{name}.txt" for name in (*self.conditions, *settings.rerank)]
 
     def _write(self, names: Iterable[str], folder: Path) -> None:
@@ -65,7 +65,7 @@ class _ModelEvaluation:
 
         if self.settings.cxmi:
             rows = cxmi_statistics(card.sentences, model.prompter, partial(answer_logprobs, model, journal))
-            card.evaluation.cxmi = {key: card.bootstrap.estimate(own[card.counted], ratio) for key, own in rows.items()}
+            card.evaluation.cxmi = {key: card.resampling.estimate(own, ratio) for key, own in rows.items()}
         if "prob" in rerankings:
             add_reranking("prob", by_probability(model, card.sentences, texts, journal))
         if self.estimator:
@@ -90,7 +90,7 @@ def evaluate(
     settings = EvaluateSettings.checked(options).with_defaults(model.prompting.languages)
     with OutFolder.of(out, "eval", model.ranks) as folder:
         test_sets = {
-            name.removesuffix(".json"): read_contrastive(path, *model.prompter.languages().values())
+            name.removesuffix(".json"): read_contrastive(path, *settings.direction)
             for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)
         }
         job = None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from cplcore.corpus.formats import JSON, SGML, XML
 from cplcore.corpus.formats.json_rows import read_json_outputs
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
+from cplcore.corpus.languages import same_language
 from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
@@ -48,6 +50,19 @@ def _without_source(paths: list[Path], docs: Path | None) -> list[Sentence]:
     return place_in_documents(s if parted or docs else s._replace(doc=None) for s in segments)
 
 
+def _of_selected_rows(lines: Sequence[str], sentences: Corpus) -> list[str] | None:
+    """Where the languages selected some of a file's rows, and there is a line for every row."""
+    files = sentences.files
+    if files.data and files.languages and len(lines) > len(sentences):
+        with suppress(UserError):  # some files cannot be read without the languages
+            whole = as_corpus(files.model_copy(update={"src_lang": None, "tgt_lang": None}), {})
+            selected = as_corpus(whole, files.languages)
+            if len(lines) == len(whole) and [(s.src, s.ref) for s in selected] == [(s.src, s.ref) for s in sentences]:
+                by_name = {sentence.name: line for sentence, line in zip(whole, lines, strict=True)}
+                return [by_name[sentence.name] for sentence in selected]
+    return None
+
+
 def _aligned_lines(path: Path, sentences: Corpus) -> list[str]:
     """A line for each sentence, from a file that has just those, or also the lines between the corpus's documents."""
     lines, corpus = list(read_plain_lines(path)), sentences.name
@@ -61,6 +76,8 @@ def _aligned_lines(path: Path, sentences: Corpus) -> list[str]:
         stray = next((n for n in between if lines[n - 1].strip() not in ("", originals[n - 1].strip())), None)
         if not stray:
             return [lines[line - 1] for line in wanted]
+    if not wanted and (selected := _of_selected_rows(lines, sentences)):
+        return selected
     if _last_text(lines) <= len(sentences) < len(lines):
         return lines[: len(sentences)]
     if wanted and stray and stray < wanted[-1]:
@@ -73,6 +90,8 @@ def _aligned_rows(path: Path, sentences: Corpus) -> list[str]:
     """By document where both files name theirs, and else in order."""
     outputs, corpus = place_in_documents(read_json_outputs(path, sentences.files)), sentences.name
     names_documents = sentences[0].doc is not None and (sentences.files.docs or sentences[0].line is None)
+    if sentences.files.data not in (None, corpus):  # several files, whose documents have been renamed
+        names_documents = False
     if names_documents and outputs and outputs[0].doc is not None:
         by_name, docs = {output.name: output for output in outputs}, {sentence.doc for sentence in sentences}
         if missing := next((sentence for sentence in sentences if sentence.name not in by_name), None):
@@ -89,6 +108,9 @@ def _aligned_rows(path: Path, sentences: Corpus) -> list[str]:
             raise UserError(
                 f"{path}: segment {number} has the source {output.src[:40]!r}, which {corpus} has not there"
             )
+        for stated, own in zip(output.direction, sentence.direction, strict=True):
+            if stated and own and not same_language(stated, own):
+                raise UserError(f"{path}: segment {number} names the language {stated}, but {corpus} has {own} there")
     return [output.ref or "" for output in outputs]
 
 

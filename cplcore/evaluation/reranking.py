@@ -9,6 +9,7 @@ from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.evaluation.comparison import rerank
 from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.loading import load_metric
+from cplcore.evaluation.metrics.mixed import require_every_direction
 from cplcore.evaluation.scorecard import merits, statistics_of
 from cplcore.evaluation.settings import MetricSettings, QualitySettings
 from cplcore.model.likelihood import answer_logprobs
@@ -45,8 +46,9 @@ def by_probability(model: Model, sentences: Sequence[Sentence], texts: ByConditi
     return rerank(sentences, [texts["sent"], texts["ctx"]], list(scores))
 
 
-def quality_estimator(settings: QualitySettings, ranks: Ranks) -> Metric:
-    metric = load_metric(settings.qe_metric, settings.part(MetricSettings), ranks)
+def quality_estimator(settings: QualitySettings, ranks: Ranks, sentences: Sequence[Sentence]) -> Metric:
+    metric = load_metric(settings.qe_metric, settings.part(MetricSettings), ranks, sentences)
+    require_every_direction(metric)
     if metric.needs_reference:
         raise UserError(f"--qe-metric {settings.qe_metric} needs references; reranking takes one that does not")
     return metric

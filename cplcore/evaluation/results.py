@@ -4,8 +4,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from cplcore.corpus.directions import direction_names
+from cplcore.corpus.formats.segment import Direction
 from cplcore.runtime.errors import UserError, first_problem
 from cplcore.runtime.files import write_lines
+from cplcore.runtime.run_record import RECORD_FILE
+from cplcore.runtime.text import optional_json_object
 
 DETAILS_FILE = "details.json"
 
@@ -21,6 +25,8 @@ class Estimate(_Result):
     sample: str  # a hash of the test data and the resamples: estimates that share it can be compared in pairs
     signature: str = ""
     least_p: float = 0.0  # that so few documents can support
+    not_scored: str = ""  # why the metric does not apply
+    directions: dict[str, "Estimate"] = {}  # of which this is the mean, if there are several
 
 
 class Output(_Result):
@@ -46,6 +52,8 @@ class Evaluation(_Result):
     resampling: str = ""
     lead_metric: str = ""  # compares single segments
     lower_is_better: list[str] = []
+    directions: list[str] = []  # those that are scored
+    segment_directions: list[str] = []
     docs: list[str | None] = []
     sources: list[str] = []
     references: list[str | None] = []
@@ -53,12 +61,28 @@ class Evaluation(_Result):
     cxmi: dict[str, Estimate] = {}
     contrastive: list[Accuracy] = []
 
+    def in_direction(self, name: str) -> "Evaluation":
+        """With that direction's scores in place of the means."""
+        if self.directions == [name]:
+            return self
+        outputs = {
+            key: own.model_copy(update={"scores": {metric: e.directions[name] for metric, e in own.scores.items()}})
+            for key, own in self.outputs.items()
+        }
+        cxmi = {key: own.directions[name] for key, own in self.cxmi.items()}
+        return self.model_copy(update={"directions": [name], "outputs": outputs, "cxmi": cxmi})
+
     def write(self, folder: Path) -> None:
         write_lines(folder / DETAILS_FILE, [self.model_dump_json()])
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
         try:
-            return cls.model_validate_json((folder / DETAILS_FILE).read_bytes())
+            found = cls.model_validate_json((folder / DETAILS_FILE).read_bytes())
         except ValidationError as error:
             raise UserError(f"{folder / DETAILS_FILE}: {first_problem(error)}") from None
+        if found.outputs and not found.directions:  # release 1 knew one direction, which is among its settings
+            settings = optional_json_object(folder / RECORD_FILE).get("settings", {})
+            found.directions = [*direction_names([Direction(*map(settings.get, Direction._fields))]).values()]
+            found.segment_directions = found.directions * len(found.sources)
+        return found

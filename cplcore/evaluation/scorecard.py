@@ -1,25 +1,24 @@
 """The outputs for one test set, scored metric by metric."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.evaluation.comparison import defect
-from cplcore.evaluation.metrics.base import Metric, Statistics, journal_for
+from cplcore.evaluation.metrics.base import Metric, Statistics, journal_for, mix_key
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_name
+from cplcore.evaluation.resampling import Resampling
 from cplcore.evaluation.results import Evaluation, Output
 from cplcore.evaluation.settings import ScoreSettings
-from cplcore.evaluation.significance import Bootstrap
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
 
 _CHUNK_SEGMENTS = 256
-_FEW_DOCUMENTS = 10
 
 
 def _chunks(sentences: Sequence[Sentence]) -> list[slice]:
@@ -35,7 +34,7 @@ def statistics_of(
     name: str, metric: Metric, sentences: Sequence[Sentence], outputs: Sequence[Sequence[str]], journal: Journal
 ) -> list[Statistics]:
     """Each output's rows. The work is spread over the ranks, and resumes."""
-    chunks = _chunks(sentences)
+    chunks, directions = _chunks(sentences), mix_key(sentences)
 
     def work(numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
         for number in numbers:
@@ -47,10 +46,16 @@ def statistics_of(
         texts = [
             (sentence.doc, sentence.src, sentence.ref, *sentence.segment.more_refs) for sentence in sentences[chunk]
         ]
-        return digest([name, metric.signature, texts, [output[chunk] for output in outputs]])
+        return digest(
+            [name, metric.signature, texts, [output[chunk] for output in outputs], *directions(sentences[chunk])]
+        )
 
     results = journal_for(metric, journal).map([key(chunk) for chunk in chunks], work, name, "chunk")
-    return [np.concatenate(parts, dtype=np.float64) for parts in zip(*results, strict=True)]
+    width = max(len(own[0][0]) for own in results)  # 0 in a chunk whose directions the metric leaves out
+    return [
+        np.concatenate([own if own[0] else np.zeros((len(own), width)) for own in parts], dtype=np.float64)
+        for parts in zip(*results, strict=True)
+    ]
 
 
 def merits(metric: Metric, rows: Statistics) -> Statistics:
@@ -83,7 +88,7 @@ class Scorecard:
         self, corpus: Corpus, choices: Sequence[MetricChoice], settings: ScoreSettings, ranks: Ranks, cxmi: bool = False
     ) -> None:
         """Checks that the metrics can be had, and can score this corpus."""
-        self.metrics = metrics = {metric_name(own): load_metric(own, settings, ranks) for own in choices}
+        self.metrics = metrics = {metric_name(own): load_metric(own, settings, ranks, corpus) for own in choices}
         if len(metrics) < len(set(choices)) or not metrics:
             raise UserError("give at least one metric, and each function a name of its own")
         self.sentences = sentences = _with_references_in_use(corpus, settings.all_references)
@@ -99,16 +104,14 @@ class Scorecard:
                 raise UserError(f"{name} compares the sentences of a document, and there are none; give --docs")
             metric.prepare(sentences)
         self.counted = _counted_segments(sentences)
-        docs = [sentences[number].doc for number in self.counted]
-        by_document = len(set(docs)) > 1
-        if by_document and len(set(docs)) < _FEW_DOCUMENTS:
-            log.warning("with only %d documents, the intervals and tests are rough", len(set(docs)))
-        texts = [(s.src, s.ref, *s.segment.more_refs) for s in (sentences[number] for number in self.counted)]
-        test_data = list(zip(*zip_longest(*texts), strict=True))  # padded to one width, as stored results hash it
-        self.bootstrap = Bootstrap(docs if by_document else self.counted, settings.resamples, test_data)
-        units = "documents" if by_document else "segments, for want of documents"
+        self.resampling = resampling = Resampling(sentences, self.counted, settings.resamples)
+        for name, metric in metrics.items():
+            for direction in filter(metric.left_out.get, resampling.segments):
+                log.warning("%s has no %s score, so there is no mean: %s", direction, name, metric.left_out[direction])
         self.evaluation = Evaluation(
-            resampling=f"{settings.resamples} resamples of {self.bootstrap.size} {units}",
+            resampling=resampling.description,
+            directions=list(resampling.segments),
+            segment_directions=resampling.directions,
             # COMET as in the paper; BLEU is the poorest judge of a single sentence.
             lead_metric=next(name for name in ("comet", "chrf", *metrics) if name in metrics),
             lower_is_better=[name for name, own in metrics.items() if not own.higher_is_better],
@@ -134,12 +137,13 @@ class Scorecard:
         if not outputs:
             return
         all_rows = statistics_of(name, metric, self.sentences, [output.texts for output in outputs], journal)
+        scored = [n for n in self.counted if self.resampling.directions[n] not in metric.left_out]
         for output, rows in zip(outputs, all_rows, strict=True):
-            output.scores[name] = self.bootstrap.estimate(rows[self.counted], metric.aggregate, metric.signature)
-            output.counts |= {f"{name}: {what}": n for what, n in metric.counts(rows[self.counted].sum(0)).items()}
+            output.scores[name] = self.resampling.estimate(rows, metric.aggregate, metric.signature_in, metric.left_out)
+            output.counts |= {f"{name}: {what}": n for what, n in metric.counts(rows[scored].sum(0)).items()}
             if name == self.evaluation.lead_metric:
                 own = np.full(len(rows), np.nan)
-                own[self.counted] = merits(metric, rows[self.counted])
+                own[scored] = merits(metric, rows[scored])
                 output.segment_merits = own.tolist()
 
     def score_all(self, journal: Journal) -> None:

@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import DecodeSettings
-from cplcore.evaluation.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, model_slot
+from cplcore.evaluation.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, NotForDirection, model_slot
 from cplcore.prompts.settings import CONDITIONS, Condition
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import Count, Files, Names, Preset, PresetSettings, flag, option
@@ -55,7 +55,7 @@ class MetricModels(PresetSettings, Languages):
 class MetricSettings(MetricModels):
     """Metrics"""
 
-    bleu_tokenizer: str | None = option(None, "one of sacrebleu's, such as flores200 (default: by --tgt-lang)")
+    bleu_tokenizer: str | None = option(None, "one of sacrebleu's, such as flores200 (default: by target language)")
     comet_skip: Count = option(
         0, "leave each document's first N sentences out of d-COMET's mean (the authors: 5)", ge=0
     )
@@ -65,7 +65,7 @@ class MetricSettings(MetricModels):
 
     def language(self, option: Literal["src_lang", "tgt_lang"], metric: str) -> str:
         if not (spelling := getattr(self, option)):
-            raise UserError(f"the metric {metric} needs {flag(option)}")
+            raise NotForDirection(f"the metric {metric} needs {flag(option)}")
         return spelling
 
     def _check(self) -> None:

@@ -41,7 +41,7 @@ def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, jou
     generator, conditions = Generator(model, settings), conditions_for(corpus, settings)
     if settings.rerank:
         require_both(conditions, corpus)
-    estimator = quality_estimator(settings, model.ranks) if settings.rerank == "qe" else None
+    estimator = quality_estimator(settings, model.ranks, corpus) if settings.rerank == "qe" else None
     model.loaded.check_kernels()
     texts: dict[str, list[str]] = {}
     for condition in conditions if settings.rerank else conditions[-1:]:

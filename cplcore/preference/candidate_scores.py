@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import Sentence, place_in_documents
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.settings import Languages
+from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
-from cplcore.evaluation.metrics.base import Metric, journal_for
+from cplcore.evaluation.metrics.base import Metric, journal_for, mix_key
 from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_version
 from cplcore.evaluation.settings import MetricModels, MetricSettings
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, keep_records
@@ -33,10 +32,10 @@ def score_sentences(
     metric: Metric, sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], journal: Journal
 ) -> list[dict[str, Any]]:
     """For each sentence, `scores` of its candidates by metric, and `tallies`."""
-    documents = {id(sentence.document): sentence.document for sentence in sentences}
+    documents, directions = {id(sentence.document): sentence.document for sentence in sentences}, mix_key(sentences)
     hashes = {
-        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in document]])
-        for key, document in documents.items()
+        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in rows], *directions(rows)])
+        for key, rows in documents.items()
     }
     keys = [digest([hashes[id(s.document)], s.index, own]) for s, own in zip(sentences, texts, strict=True)]
 
@@ -102,13 +101,16 @@ def _check_context(records: Records[CandidateSet]) -> None:
 def _score_again(
     records: Records[CandidateSet], choice: MetricChoice, settings: MetricModels, folder: OutFolder
 ) -> list[CandidateSet] | Records[CandidateSet]:
-    if not (first := next(iter(records), None)):
+    rows = [Segment(r.doc or None, r.src, r.ref, direction=Direction(r.src_lang, r.tgt_lang)) for r in records]
+    if not rows:
         return records
-    settings = settings.with_defaults(first.model_dump(include=set(Languages.model_fields)))
+    if len({row.direction for row in rows}) == 1:  # the options may then name other languages; in a mix, none could
+        settings = settings.with_defaults(rows[0].direction.languages)
+        rows = [row._replace(direction=settings.direction) for row in rows]
     if choice in COMET_WITH_CONTEXT:
         _check_context(records)
-    sentences, texts = place_in_documents(Segment(r.doc or None, r.src, r.ref) for r in records), _texts(records)
-    metric = load_metric(choice, settings.part(MetricSettings), folder.ranks, to_rank=True)
+    sentences, texts = place_in_documents(rows), _texts(records)
+    metric = load_metric(choice, settings.part(MetricSettings), folder.ranks, sentences, to_rank=True)
     if metric.needs_reference and (bare := [sentence for sentence in sentences if not (sentence.ref or "").strip()]):
         raise UserError(f"{records.source}: {metric.name} needs references, and {len(bare)} sentences have none")
 

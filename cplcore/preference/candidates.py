@@ -78,8 +78,8 @@ def sample(
     settings = SampleSettings.checked(options).with_defaults(model.prompting.languages)
     generator = Generator(model, settings, Sampling(settings.temperature, settings.top_k, settings.top_p))
     with OutFolder.of(out, "sample", model.ranks) as folder:
-        ranking = load_metric(metric, settings.part(MetricSettings), model.ranks, to_rank=True)
         whole = as_corpus(corpus, settings.languages)
+        ranking = load_metric(metric, settings.part(MetricSettings), model.ranks, whole, to_rank=True)
         sentences = whole.complete_sentences() if ranking.needs_reference else _with_source(whole)
         conditions = conditions_for(whole, settings)
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])

@@ -3,7 +3,7 @@
 import csv
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,6 +21,7 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.run_record import RECORD_FILE
 from cplcore.runtime.text import optional_json_object, read_json_object, read_lines, read_records
 
+_LABEL_COLUMNS = {"model", "system", "output", "metric", "mean"}
 # Each chart's lines, by their keys in metrics.jsonl.
 _CURVES: dict[str, dict[str, str]] = {
     "loss": {"loss": "training", "valid/loss": "validation"},
@@ -29,23 +30,39 @@ _CURVES: dict[str, dict[str, str]] = {
 }
 
 
-def published_figures(recipe: RecipeFile, systems: list[str]) -> Published:
-    """From a CSV with a column for each direction. A figure that was published only as their mean is labelled so."""
+def _published_figure(row: Mapping[str, str], directions: Sequence[str]) -> tuple[str, float]:
+    """Its row's label too: a mean over other directions than ours is labelled so."""
+    if len(directions) > 1 and row.get("mean") and set(directions) == row.keys() - _LABEL_COLUMNS:
+        return row["system"], float(row["mean"])
+    if all(row[direction] for direction in directions):
+        return row["system"], fmean(float(row[direction]) for direction in directions)
+    return f"{row['system']}, mean of all directions", float(row["mean"])
+
+
+def published_figures(recipe: RecipeFile, systems: list[str], directions: Sequence[str] = ()) -> Published:
+    """From a CSV with a column for each direction: the mean of `directions`, or else that of [common]."""
     setting, common = recipe.top.get("published"), {key: str(own.value) for key, own in recipe.common.items()}
-    if not (setting and setting.value and {"model", "src_lang", "tgt_lang"} <= common.keys()):
+    if not directions and all(languages := [common.get(key, "") for key in ("src_lang", "tgt_lang")]):
+        directions = ["-".join(map(language_code, languages))]
+    if not (setting and setting.value and directions and "model" in common):
         return {}
     path = setting.folder / setting.value
-    direction = "-".join(language_code(common[key]) for key in ("src_lang", "tgt_lang"))
     figures: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for number, row in enumerate(csv.DictReader(read_lines(path)), 2):
         try:
             is_ours = Path(common["model"]).name.casefold() == row["model"].casefold() and row["system"] in systems
-            if is_ours and direction in row:
-                label = row["system"] if row[direction] else f"{row['system']}, mean of all directions"
-                figures[label][row["output"]][row["metric"]] = float(row[direction] or row["mean"])
+            if is_ours and row.keys() >= set(directions):
+                label, figure = _published_figure(row, directions)
+                figures[label][row["output"]][row["metric"]] = figure
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise UserError(f"{path}:{number}: a missing column or a bad figure: {error}") from None
     return figures
+
+
+def published_by_direction(recipe: RecipeFile, systems: list[str], directions: Sequence[str]) -> dict[str, Published]:
+    """Where there are several, each one's own figures."""
+    found = {name: published_figures(recipe, systems, [name]) for name in directions if len(directions) > 1}
+    return {name: {system: own[system] for system in systems if system in own} for name, own in found.items() if own}
 
 
 def training_charts(folders: Mapping[str, Path]) -> list[Chart]:

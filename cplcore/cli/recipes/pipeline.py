@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -9,35 +10,42 @@ from tabulate import tabulate
 from cplcore.cli.download import fetch, is_url
 from cplcore.cli.job import LockedFolder
 from cplcore.cli.options import RunOptions
-from cplcore.cli.recipes.background import pair_tables, published_figures, time_table, training_charts
+from cplcore.cli.recipes.background import (
+    pair_tables,
+    published_by_direction,
+    published_figures,
+    time_table,
+    training_charts,
+)
+from cplcore.cli.recipes.directions import read_all_stages
 from cplcore.cli.recipes.preflight import check_stages
-from cplcore.cli.recipes.recipe import Stage, read_stages
+from cplcore.cli.recipes.recipe import Stage
 from cplcore.cli.recipes.recipe_file import read_recipe_file
 from cplcore.cli.recipes.stage_log import StageLog
 from cplcore.cli.recipes.stage_state import StageState
 from cplcore.cli.recipes.workers import Workers
+from cplcore.evaluation.joining import joined_evaluation
 from cplcore.evaluation.report.formats import Table, as_text
 from cplcore.evaluation.report.report import Background, Report
-from cplcore.evaluation.report.tables import Published
 from cplcore.evaluation.results import Evaluation
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_record import REPORT_FILES
 
 
-def _plan(stages: list[Stage]) -> dict[str, str]:
-    plan: dict[str, str] = {}
+def _plan(stages: list[Stage]) -> dict[Path, str]:
+    plan: dict[Path, str] = {}
     for stage in stages:
-        waits = any(plan[name] != "finished" for name in stage.needs)
-        plan[stage.name] = "waiting" if waits else StageState(stage).status()
+        waits = any(plan[stage.folder.parent / name] != "finished" for name in stage.needs)
+        plan[stage.folder] = "waiting" if waits else StageState(stage).status()
     return plan
 
 
-def _print_plan(stages: list[Stage], plan: dict[str, str]) -> None:
+def _print_plan(stages: list[Stage], plan: dict[Path, str]) -> None:
     rows = []
     for stage in stages:
         needs = [*sorted(stage.needs), *filter(is_url, stage.inputs)]
-        rows.append([stage.name, stage.command, plan[stage.name], ", ".join(needs)])
+        rows.append([stage.label, stage.command, plan[stage.folder], ", ".join(needs)])
     print(tabulate(rows, ["stage", "command", "status", "needs"], disable_numparse=True), flush=True)
 
 
@@ -52,49 +60,61 @@ def _run_stage(stage: Stage, heading: str, options: RunOptions, workers: Workers
     if state.status() == "finished":
         state.complete_record()
         return log.info("%s: already finished", heading)
-    output = StageLog(options.out / f"{stage.name}.log")
+    output = StageLog(options.out / f"{stage.label}.log")
     log.info("%s: its log is %s", heading, output.path)
     values = {key: _downloaded(value, stage) for key, value in stage.values.items()}
     state.begin()
     try:
         workers.run(stage, values, output)
     except UserError as error:
-        raise UserError(f"stage {stage.name} failed: {error}") from None
+        raise UserError(f"stage {stage.label} failed: {error}") from None
     finally:
         if output.warnings:
             log.info("%d warning%s in %s", output.warnings, "s" * (output.warnings > 1), output.path)
     state.finish()
 
 
-def _report(stages: list[Stage], note: str, published: Published, times: Table) -> Report:
-    training, samples = ({s.name: s.folder for s in stages if s.command == verb} for verb in ("train", "sample"))
-    evaluations = {stage.system: Evaluation.read(stage.folder) for stage in stages if stage.command == "eval"}
+def _evaluation(stages: list[Stage], system: str) -> Evaluation:
+    parts = {s.direction: Evaluation.read(s.folder) for s in stages if s.command == "eval" and s.system == system}
+    return joined_evaluation(parts) if len(parts) > 1 else parts.popitem()[1]
+
+
+def _report(stages: list[Stage], systems: list[str], background: Background, times: Table) -> Report:
+    training, samples = ({s.label: s.folder for s in stages if s.command == verb} for verb in ("train", "sample"))
+    evaluations = {system: _evaluation(stages, system) for system in systems}
     baselines = [stage.system for stage in stages if stage.is_baseline and stage.command == "eval"]
-    background = Background([*pair_tables(samples), times], training_charts(training), note, published)
+    background = background._replace(tables=[*pair_tables(samples), times], curves=training_charts(training))
     return Report(evaluations, baselines, own_folder=False, background=background)
 
 
 def _run_recipe(options: RunOptions, workers: Workers) -> None:
     recipe = read_recipe_file(options.recipe, options.set)
-    stages = read_stages(recipe, options.out, options.only)
-    systems = [stage.system for stage in stages if stage.command == "eval"]
-    published, plan = published_figures(recipe, systems), _plan(stages)
+    stages = read_all_stages(recipe, options.out, options.only)
+    systems = list(dict.fromkeys(stage.system for stage in stages if stage.command == "eval"))
+    directions = list(dict.fromkeys(stage.direction for stage in stages if stage.direction))
+    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
+    background = Background(
+        note=note,
+        published=published_figures(recipe, systems, directions),
+        published_directions=published_by_direction(recipe, systems, directions),
+        lists_sentences=len(directions) < 2,  # cpl-paper's would make a page of about 100 MB; each stage's has its own
+    )
+    plan = _plan(stages)
     if options.dry_run:
         _print_plan(stages, plan)
-    check_stages([stage for stage in stages if plan[stage.name] != "finished"])
+    check_stages([stage for stage in stages if plan[stage.folder] != "finished"])
     if options.dry_run:
         print("\nThe local files, the models and the metrics are in order. URLs are fetched when their stage runs.")
         return
 
-    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
     with LockedFolder(options, "run", Ranks()) as out:
         out.claim(REPORT_FILES if systems else ())
         with closing(workers):  # before the lock is given up
             for number, stage in enumerate(stages, 1):
-                _run_stage(stage, f"[{number}/{len(stages)}] {stage.name}", options, workers)
+                _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options, workers)
         if systems:
-            times = time_table({stage.name: stage.folder for stage in stages})
-            out.on_main((report := _report(stages, note, published, times)).write)
+            times = time_table({stage.label: stage.folder for stage in stages})
+            out.on_main((report := _report(stages, systems, background, times)).write)
             print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
     if note:
         print(f"\n{note}")

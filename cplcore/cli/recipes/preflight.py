@@ -6,6 +6,7 @@ from typing import Any
 
 from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
+from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code
 from cplcore.corpus.reading import read_segments
 from cplcore.corpus.settings import CorpusFiles, Languages
@@ -28,7 +29,7 @@ def _check(stage: Stage, seen: set[str]) -> None:
         return not known
 
     options, values = stage.options(), stage.values
-    for language in options.given(Languages).values():
+    for language in filter(None, options.given(Languages).values()):
         language_code(language)
     if values.get("tensorboard"):
         require_extra("--tensorboard", "tensorboard", "tensorboard")
@@ -45,8 +46,9 @@ def _check(stage: Stage, seen: set[str]) -> None:
         elif is_new(files):
             deque(read_segments(files), maxlen=0)
 
-    # Where only an adapter knows the language, any will do to see whether a metric can be had.
-    settings = options.part(MetricSettings).with_defaults({"tgt_lang": "en"})
+    # Where only an adapter or the corpus knows the languages, any will do to see whether a metric can be had.
+    given = options.part(MetricSettings)
+    settings = given.model_copy(update=given.direction.or_else(Direction("fr", "en")).languages)
     for name in stage.metrics:
         if is_new(name, settings):
             load_metric(name, settings, Ranks("cpu"))
@@ -58,4 +60,4 @@ def check_stages(stages: list[Stage]) -> None:
         try:
             _check(stage, seen)
         except UserError as error:
-            raise UserError(f"stage {stage.name}: {error}") from None
+            raise UserError(f"stage {stage.label}: {error}") from None

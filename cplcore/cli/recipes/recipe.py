@@ -28,6 +28,11 @@ class Stage:
     values: dict[str, Any] = field(default_factory=dict)  # the options, with absolute paths
     inputs: list[str] = field(default_factory=list)  # those paths, and URLs
     needs: set[str] = field(default_factory=set)  # the stages whose output is among them
+    direction: str = ""  # in a recipe that runs for each of several
+    label: str = ""  # its folder, from the run's
+
+    def __post_init__(self) -> None:
+        self.label = self.label or self.name
 
     @property
     def kind(self) -> type[Settings]:
@@ -59,10 +64,12 @@ def _resolve(stage: Stage, key: str, setting: Assignment, recipe: RecipeFile, ea
         if not entry.value:
             raise UserError(f"the recipe needs a file of yours: add --set files.{name[1:]}=PATH")
         setting, name, where = entry, entry.value, f"{entry.where}: {name[1:]!r}"
+    if "{languages}" in name:
+        languages = filter(None, map(stage.values.get, ("src_lang", "tgt_lang")))
+        name = name.replace("{languages}", "-".join(sorted(map(language_code, languages))))
     if is_url(name):
-        languages = sorted(language_code(stage.values[key]) for key in ("src_lang", "tgt_lang") if key in stage.values)
-        stage.inputs.append(name.replace("{languages}", "-".join(languages)))
-        return stage.inputs[-1]
+        stage.inputs.append(name)
+        return name
     path = setting.folder / Path(name).expanduser()
     if name.startswith("@"):
         if (source := name[1:].partition("/")[0]) not in earlier:

@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.cli.parsing import read_toml
-from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.errors import UserError, did_you_mean, log
 
 SHIPPED = Path(__file__).parent / "shipped"
-_SECTIONS = {"extends": str, "note": str, "published": str, "files": dict, "common": dict, "stages": dict}
+EACH_DIRECTION, LANGUAGE_KEYS = "each_direction", ("src_lang", "tgt_lang", "directions")
+_TOP = {"note": str, "published": str, EACH_DIRECTION: list}
+_SECTIONS = {"extends": str, **_TOP, "files": dict, "common": dict, "stages": dict}
+_KINDS = {str: "string", list: "list", dict: "table"}
+_IN_A_LANGUAGE = ("data", "ref", "docs", "valid_data", "candidates", "hyp", "adapter")
 
 
 class Assignment(NamedTuple):
@@ -49,11 +53,12 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> RecipeFile:
         if key not in _SECTIONS:
             raise UserError(f"{path}: unknown key {key!r}{did_you_mean(key, _SECTIONS)}; options go under [common]")
         if not isinstance(value, _SECTIONS[key]):
-            raise UserError(f"{path}: {key!r} must be a {'string' if _SECTIONS[key] is str else 'table'}")
+            raise UserError(f"{path}: {key!r} must be a {_KINDS[_SECTIONS[key]]}")
     recipe = RecipeFile({}, {}, {}, {})
     if "extends" in own:
         recipe = _read(_locate(own["extends"], path.parent), (*extended_by, path.resolve()))
-    recipe.top.update(_table({key: own[key] for key in ("note", "published") if key in own}, str(path), path.parent))
+        recipe.top.pop(EACH_DIRECTION, None)  # the new file's corpus or languages may be of one direction
+    recipe.top.update(_table({key: own[key] for key in _TOP if key in own}, str(path), path.parent))
     recipe.files.update(_table(own.get("files", {}), f"{path}: [files]", path.parent))
     recipe.common.update(_table(own.get("common", {}), f"{path}: [common]", path.parent))
     for name, values in own.get("stages", {}).items():
@@ -65,6 +70,8 @@ def _change(recipe: RecipeFile, change: str) -> None:
     target, equals, text = change.partition("=")
     section, _, key = target.rpartition(".")
     tables = recipe.stages | {"": recipe.common, "common": recipe.common, "files": recipe.files}
+    if target.replace("-", "_") == EACH_DIRECTION:
+        tables[""] = recipe.top
     if not (equals and key):
         raise UserError(f"--set {change}: expected KEY=VALUE")
     if section not in tables:
@@ -73,13 +80,32 @@ def _change(recipe: RecipeFile, change: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text  # a string needs no quotes
+    if tables[section] is recipe.top and not isinstance(value, list):
+        value = list(filter(None, str(value).split(",")))
     tables[section].update(_table({key: value}, f"--set {change}", Path()))
+
+
+def _ties_to_one_direction(recipe: RecipeFile, had_pattern: bool) -> Assignment | None:
+    """A --set of a language, or of one file where the recipe has one for each direction."""
+    for table in (recipe.files, recipe.common, *recipe.stages.values()):
+        for key, own in table.items():
+            names = map(str, own.value if isinstance(own.value, list) else [own.value])
+            is_one_file = any(not name.startswith(("@", "$")) and "{languages}" not in name for name in names)
+            is_text = table is recipe.files or key in _IN_A_LANGUAGE
+            if own.where.startswith("--set") and (key in LANGUAGE_KEYS or (had_pattern and is_text and is_one_file)):
+                return own
+    return None
 
 
 def read_recipe_file(name: str, changes: list[str]) -> RecipeFile:
     recipe = _read(_locate(name, Path()), ())
     if not recipe.stages:
         raise UserError(f"{name}: the recipe has no [stages.NAME] table")
+    listed = recipe.top.get(EACH_DIRECTION)
+    had_pattern = any("{languages}" in str(own.value) for own in recipe.files.values())
     for change in changes:
         _change(recipe, change)
+    if listed and listed is recipe.top[EACH_DIRECTION] and (change_of := _ties_to_one_direction(recipe, had_pattern)):
+        log.info("%s: running one direction; for several, add --set %s=en-de,...", change_of.where, EACH_DIRECTION)
+        del recipe.top[EACH_DIRECTION]
     return recipe

@@ -44,7 +44,7 @@ class StageState:
             if value not in stage.inputs or is_url(value):
                 return value
             if not Path(value).exists():
-                raise UserError(f"stage {stage.name} needs {value}, which no earlier stage wrote")
+                raise UserError(f"stage {stage.label} needs {value}, which no earlier stage wrote")
             return _contents(Path(value))
 
         values = {key: described(value) for key, value in stage.values.items() if key not in EXECUTION_SETTINGS}

@@ -40,7 +40,7 @@ def _needs(stage: Stage, ranks: int | None) -> _Needs:
     gpus = 0 if stage.values.get("device") == "cpu" else torch.cuda.device_count()
     interprets = not gpus and stage.values.get("backend") == "triton"
     has_own_code = any(":" in name for name in stage.metrics)
-    return _Needs(ranks or gpus or 1, "cuda" if gpus else "cpu", interprets, stage.name * has_own_code)
+    return _Needs(ranks or gpus or 1, "cuda" if gpus else "cpu", interprets, stage.label * has_own_code)
 
 
 class _Launched:
@@ -72,7 +72,7 @@ class _Launched:
                     break
             self._is_busy = False
         if received:
-            raise Interrupted(f"stopped in stage {stage.name}; run the same command to resume", received[0])
+            raise Interrupted(f"stopped in stage {stage.label}; run the same command to resume", received[0])
         if not output.is_done:
             raise UserError(output.last_error or f"it ended with status {self.process.wait()}; see {output.path}")
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import find_language, require_language
+from cplcore.evaluation.metrics import NotForDirection
 from cplcore.evaluation.metrics.pretrained import TransformerMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
@@ -78,7 +79,7 @@ class AltiMetric(TransformerMetric):
         for option in ("src_lang", "tgt_lang"):
             spelling = settings.language(option, name)
             if not (token := language_token(spelling, list(self._tokenizer.get_added_vocab()))):
-                raise UserError(
+                raise NotForDirection(
                     f"{flag(option)}: {self.model_name} lacks {spelling!r}; give its own code, such as deu_Latn"
                 )
             self._languages.append(token)

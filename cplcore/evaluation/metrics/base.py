@@ -1,12 +1,13 @@
 """What every metric offers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.formats.segment import Segment
 from cplcore.runtime.journal import Journal
 
 Statistics = NDArray[np.float64]
@@ -24,6 +25,10 @@ class Metric(Protocol):
     needs_source: bool = False
     needs_documents: bool = False
     tallies: tuple[str, ...] = ()  # what it counts beside the score, such as over-long segments
+    left_out: Mapping[str, str] = {}  # the directions of a mix that it does not apply to, and why
+
+    def signature_in(self, direction: str) -> str:
+        return self.signature
 
     def prepare(self, test_set: Sequence[Sentence]) -> None:
         """See the whole, before `statistics` gets its parts."""
@@ -62,6 +67,12 @@ class RatioMetric(Metric):
 
     def _table(self, rows: Sequence[Sequence[float]]) -> Statistics:
         return np.array(rows, np.float64).reshape(len(rows), 2 + len(self.tallies))
+
+
+def mix_key(sentences: Sequence[Sentence]) -> Callable[[Iterable[Sentence | Segment]], list[object]]:
+    """What rows add to their key in a journal: in a mix, their directions. One direction is in the signature."""
+    is_mix = len({sentence.direction for sentence in sentences}) > 1
+    return lambda rows: [row.direction for row in rows] if is_mix else []
 
 
 def journal_for(metric: Metric, journal: Journal) -> Journal:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.languages import language_code
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT, model_slot
 from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.evaluation.metrics.comet_checkpoint import CometCheckpoint
@@ -32,6 +34,14 @@ def _in_context(segment: str, earlier: Sequence[str], recipe: str) -> Text:
         return Text((), segment)
     first, *others = ["\n".join(earlier)] if recipe == "released" else earlier
     return Text((f"{first} ", *(f" {text} " for text in others)), f" {segment}")
+
+
+def _facing(row: Segment, direction: Direction) -> Segment:
+    """A chat's turn in the opposite direction changes sides, so that each text has its context in its own language."""
+    if row.direction == direction or not all((*row.direction, *direction)):
+        return row
+    theirs, ours = (list(map(language_code, own.languages.values())) for own in (row.direction, direction))
+    return row._replace(src=row.ref or "", ref=row.src) if ours != theirs == ours[::-1] else row
 
 
 class CometMetric(RatioMetric):
@@ -79,11 +89,11 @@ class CometMetric(RatioMetric):
 
     def _triple(self, sentence: Sentence, output: str, part: str) -> Triple:
         count = CONTEXT_SENTENCES[self._recipe] if part == "d-comet" else 0
-        earlier = list(islice(sentence.preceding(), count))[::-1]
+        earlier = [_facing(row, sentence.direction) for row in islice(sentence.preceding(), count)][::-1]
         references = [row.ref for row in earlier if row.ref and row.ref.strip()]
         return Triple(
             mt=_in_context(output, references, self._recipe),
-            src=_in_context(sentence.src, [row.src for row in earlier], self._recipe),
+            src=_in_context(sentence.src, [row.src for row in earlier if row.src.strip()], self._recipe),
             ref=_in_context(sentence.ref or "", references, self._recipe) if self.needs_reference else None,
         )
 

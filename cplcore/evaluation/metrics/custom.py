@@ -1,18 +1,22 @@
 """A user's own scoring function: given, or named as `package.module:function` or `path/to/file.py:function`."""
 
 import ast
+import copy
 import importlib
 import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.languages import require_language
 from cplcore.evaluation.metrics.base import ByName, RatioMetric, Statistics
+from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest
 from cplcore.runtime.keeping import ask_for_room
@@ -80,6 +84,20 @@ class FunctionMetric(RatioMetric):
         self._function = self._find() if function is None else function
         self.needs_reference = getattr(self._function, "needs_reference", True)
         self.needs_source = getattr(self._function, "needs_source", False)
+        self.needs_languages = getattr(self._function, "needs_languages", False)
+
+    def with_languages(self, settings: MetricSettings) -> "FunctionMetric":
+        """Passing them on by keyword, if the function asks for them."""
+        if not self.needs_languages:
+            return self
+        source, target = (
+            require_language(settings.language(side, self.name)).simplify_script().to_tag()
+            for side in ("src_lang", "tgt_lang")
+        )
+        own = copy.copy(self)
+        own._function = partial(self._function, src_lang=source, tgt_lang=target)
+        own.signature += f"|languages:{source}>{target}"
+        return own
 
     def _find(self) -> Callable[..., Any]:
         where, _, attribute = self.name.rpartition(":")

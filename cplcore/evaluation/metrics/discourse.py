@@ -67,7 +67,7 @@ class EntityConsistency(InstanceMetric):
         rows = [(0, 0)] * len(sentences)
         for own in range(1, len(sentences)):
             before = own - 1
-            if (sentences[before].doc, sentences[before].index + 1) != (sentences[own].doc, sentences[own].index):
+            if sentences[before].doc != sentences[own].doc or sentences[before].index >= sentences[own].index:
                 continue
             repeated = {name for name in _names(references[own]) if _mentions(name, sentences[before].ref)}
             places = Counter(sum(_mentions(name, outputs[n]) > 0 for n in (before, own)) for name in repeated)

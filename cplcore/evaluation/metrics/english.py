@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.corpus.languages import language_code
+from cplcore.evaluation.metrics import NotForDirection
 from cplcore.evaluation.metrics.base import Metric
 from cplcore.evaluation.metrics.pretrained import files_digest, files_in, loading
 from cplcore.evaluation.settings import MetricSettings
@@ -50,7 +51,7 @@ def _pipeline(name: str) -> tuple[Any, str, dict[str, Tagged]]:
 class EnglishMetric(Metric):
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
         if not settings.tgt_lang or language_code(settings.tgt_lang) != "en":
-            raise UserError(f"the metric {name} is defined for translations into English alone (--tgt-lang en)")
+            raise NotForDirection(f"the metric {name} is defined for translations into English alone (--tgt-lang en)")
         require_extra(f"the metric {name}", "metrics", "spacy")
         self.name = name
         self._nlp, files, self._known = _pipeline(settings.metric_settings(name)["model"])

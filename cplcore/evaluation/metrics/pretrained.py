@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -18,7 +19,7 @@ from cplcore.runtime.devices import free_memory
 from cplcore.runtime.errors import UserError, out_of_memory_advice, require_extra
 from cplcore.runtime.files import digest
 from cplcore.runtime.keeping import ask_for_room
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.ledger import file_digest, file_stamp
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.stopwatch import stopwatch
 from cplcore.runtime.text import refuse_lfs_pointers
@@ -28,6 +29,7 @@ _SMALL_FILES = [*TOKENIZER_FILES, "*.json"]
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # In order of preference: a repository may hold both, and one download is enough.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_loaded = WeakValueDictionary[object, Any]()  # so that the directions of a mix share one model
 
 
 def model_folder(model: str, patterns: list[str], needed: str, offline_step: str) -> Path:
@@ -159,10 +161,13 @@ class TransformerMetric(RatioMetric):
 
     @cached_property
     def model(self) -> Any:
+        key = type(self), self.device, *map(file_stamp, self.weight_files + self._setting_files)
+        if (model := _loaded.get(key)) is not None:
+            return model
         with stopwatch.loading():
             ask_for_room(2 * sum(path.stat().st_size for path in self.weight_files))  # they may be stored in 16 bits
             with loading(self.model_name, self._setting_files):
-                return self.load().to(self.device).float().eval()
+                return _loaded.setdefault(key, self.load().to(self.device).float().eval())
 
     def release(self) -> None:
         if vars(self).pop("model", None) is not None:

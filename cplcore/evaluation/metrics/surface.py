@@ -13,6 +13,7 @@ from sacrebleu.tokenizers import tokenizer_spm
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_code
+from cplcore.evaluation.metrics import NotForDirection
 from cplcore.evaluation.metrics.base import ByName, Metric, Statistics
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.prompts.sentencepiece_model import is_whole_model
@@ -33,7 +34,7 @@ def _bleu(tgt_lang: str, tokenizer: str | None) -> BLEU:
         hint = did_you_mean(tokenizer, BLEU.TOKENIZERS)
         raise UserError(f"unknown BLEU tokenizer {tokenizer!r}{hint}; known: {', '.join(BLEU.TOKENIZERS)}")
     if not (tokenizer or tgt_lang):
-        raise UserError("--tgt-lang is required, to choose BLEU's tokenizer")
+        raise NotForDirection("--tgt-lang is required, to choose BLEU's tokenizer")
     try:
         return BLEU(trg_lang=tgt_lang and language_code(tgt_lang), tokenize=tokenizer)
     except RuntimeError as error:  # Japanese and Korean need an extra, which the message names

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ def _sentence_data(contrasts: Sequence[Contrast]) -> dict[str, Any]:
         first, second = contrast.first, contrast.second
         texts: dict[str, Sequence[str | None]] = {
             "docs": first.evaluation.docs,
+            "directions": first.evaluation.segment_directions if len(first.evaluation.directions) > 1 else [],
             "sources": first.evaluation.sources,
             "references": first.evaluation.references,
             "first": first.output.texts,
@@ -63,21 +64,41 @@ def _asset(name: str) -> str:
     return (files("cplcore.evaluation.report") / "templates" / name).read_text(encoding="utf-8")
 
 
+def _signatures(entries: Mapping[str, Sequence[Entry]]) -> list[tuple[str, str]]:
+    """Each with its metric, and with its directions unless all share it."""
+    directions: dict[tuple[str, str], dict[str, None]] = {}
+    for direction, own in entries.items():
+        for metric, estimate in (item for entry in own for item in entry.output.scores.items()):
+            directions.setdefault((metric, estimate.signature or estimate.not_scored), {})[direction] = None
+    return [
+        (metric + f" ({', '.join(own)})" * (len(own) < len(entries)), signature)
+        for (metric, signature), own in directions.items()
+    ]
+
+
 def render_page(
-    entries: Sequence[Entry], tables: Sequence[Table], contrasts: Sequence[Contrast], curves: Sequence[Chart], note: str
+    entries: Mapping[str, Sequence[Entry]],
+    leading: Sequence[Table],
+    tables: Sequence[Table],
+    contrasts: Sequence[Contrast],
+    curves: Sequence[Chart],
+    note: str,
+    lists_sentences: bool,
 ) -> str:
+    """`entries` are by direction. The `leading` tables stand above the charts."""
+    listed = contrasts if lists_sentences else []
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     script = _asset("page.js")
-    signatures = ((metric, own.signature) for entry in entries for metric, own in entry.output.scores.items())
     return environment.from_string(_asset("page.html")).render(
         note=note,
+        leading=leading,
         tables=tables,
         histograms=[histogram(c.title, f"gain in {c.metric}", c.gains[c.differing()]) for c in contrasts],
         curves=curves,
-        contrasts=contrasts,
-        sentences=_sentence_data(contrasts),
-        signatures=list(dict.fromkeys(signatures)),
+        contrasts=listed,
+        sentences=_sentence_data(listed),
+        signatures=_signatures(entries),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

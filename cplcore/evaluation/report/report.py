@@ -9,9 +9,10 @@ import numpy as np
 
 from cplcore.evaluation.comparison import five_bins
 from cplcore.evaluation.report.charts import Chart
+from cplcore.evaluation.report.direction_tables import MEAN, direction_tables, long_table
 from cplcore.evaluation.report.formats import Table, as_csv, as_latex, as_markdown, as_text
 from cplcore.evaluation.report.page import Contrast, render_page
-from cplcore.evaluation.report.tables import Entry, Published, build_tables
+from cplcore.evaluation.report.tables import Entry, Published, further_tables, main_table, score_grid, scores_note
 from cplcore.evaluation.results import Estimate, Evaluation
 from cplcore.evaluation.significance import difference, margin, p_value
 from cplcore.runtime.files import write_json, write_lines
@@ -26,6 +27,8 @@ class Background(NamedTuple):
     curves: Sequence[Chart] = ()
     note: str = ""
     published: Published | None = None
+    published_directions: Mapping[str, Published] | None = None
+    lists_sentences: bool = True
 
 
 def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[str, Any]:
@@ -39,8 +42,8 @@ def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[
         for name, other in others.items()
         if other and (gap := difference(estimate, other))
     }
-    signature = {"signature": estimate.signature} if estimate.signature else {}
-    return {"score": finite(estimate.score), **signature, "margin": finite(margin(estimate)), "against": against}
+    texts = {key: text for key in ("signature", "not_scored") if (text := getattr(estimate, key))}
+    return {"score": finite(estimate.score), **texts, "margin": finite(margin(estimate)), "against": against}
 
 
 def _entries(evaluations: Evaluations, own_folder: bool) -> Iterator[Entry]:
@@ -76,13 +79,18 @@ def _contrasts(evaluations: Evaluations, entries: Sequence[Entry]) -> Iterator[C
             yield Contrast(title, first, second, gains)
 
 
+def _cxmi_figures(cxmi: Mapping[str, Estimate]) -> dict[str, Any]:
+    control = {"other document": cxmi["other document"]}
+    return {key: _figures(estimate, {} if key in control else control) for key, estimate in cxmi.items()}
+
+
 def _context_figures(evaluations: Evaluations) -> dict[str, Any]:
     cxmi: dict[str, Any] = {}
     contrastive: dict[str, Any] = {}
     for label, evaluation in evaluations.items():
-        if own := evaluation.cxmi:
-            control = {"other document": own["other document"]}
-            cxmi[label] = {key: _figures(own[key], {} if key in control else control) for key in own}
+        if evaluation.cxmi:
+            directions = {name: _cxmi_figures(evaluation.in_direction(name).cxmi) for name in evaluation.directions}
+            cxmi[label] = _cxmi_figures(evaluation.cxmi) | ({"directions": directions} if len(directions) > 1 else {})
         for accuracy in evaluation.contrastive:
             figures = {
                 key: _figures(estimate, {} if key == "sent" else {"sent": accuracy.by_context.get("sent")})
@@ -93,6 +101,34 @@ def _context_figures(evaluations: Evaluations) -> dict[str, Any]:
     return {"cxmi": cxmi, "contrastive": contrastive}
 
 
+def _bins(contrast: Contrast) -> dict[str, Any]:
+    figures = {"against": contrast.first.name, "metric": contrast.metric, "segments": five_bins(contrast.gains)}
+    evaluation = contrast.first.evaluation
+    of_segments = np.array(evaluation.segment_directions)
+    directions = {name: five_bins(contrast.gains[of_segments == name]) for name in evaluation.directions}
+    return figures | ({"directions": directions} if len(directions) > 1 else {})
+
+
+class _Comparison:
+    """The outputs' scores, each tested against its rivals: in one direction, or over all."""
+
+    def __init__(
+        self, evaluations: Evaluations, baselines: Sequence[str], own_folder: bool, published: Published | None
+    ) -> None:
+        self.entries = entries = list(_entries(evaluations, own_folder))
+        chosen = {label: evaluations[label] for label in baselines if label in evaluations}
+        systems = [entry.system for entry in _entries(chosen, own_folder)]
+        rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
+        self.figures = {
+            entry.name: {
+                metric: _figures(estimate, {r.name: r.output.scores.get(metric) for r in rivals[entry.name].values()})
+                for metric, estimate in entry.output.scores.items()
+            }
+            for entry in entries
+        }
+        self.grid, self.note = score_grid(self.figures, published or {}, entries, rivals), scores_note(entries, rivals)
+
+
 class Report:
     """`scores` is what scores.json holds. As text, a report is its tables."""
 
@@ -100,38 +136,56 @@ class Report:
         self, evaluations: Evaluations, baselines: Sequence[str], own_folder: bool, background: Background | None = None
     ) -> None:
         """A system is tested against the first of the `baselines`, by their labels, that has its own test set."""
-        self._background = background or Background()
-        self._entries = entries = list(_entries(evaluations, own_folder))
-        systems = [entry.system for entry in _entries({label: evaluations[label] for label in baselines}, own_folder)]
-        rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
-        self._contrasts = contrasts = list(_contrasts(evaluations, entries))
-        by_system = {
-            entry.name: {
-                metric: _figures(estimate, {r.name: r.output.scores.get(metric) for r in rivals[entry.name].values()})
-                for metric, estimate in entry.output.scores.items()
-            }
-            for entry in entries
-        }
+        self._background = background = background or Background()
+        self._whole = whole = _Comparison(evaluations, baselines, own_folder, background.published)
+        self._directions, published = {}, background.published_directions or {}
+        for name in dict.fromkeys(name for own in evaluations.values() for name in own.directions):
+            having = {label: own.in_direction(name) for label, own in evaluations.items() if name in own.directions}
+            self._directions[name] = _Comparison(having, baselines, own_folder, published.get(name))
+        self._contrasts = list(_contrasts(evaluations, whole.entries))
         further = {
-            "counts": {entry.name: entry.output.counts for entry in entries},
-            "bins": {
-                c.second.name: {"against": c.first.name, "metric": c.metric, "segments": five_bins(c.gains)}
-                for c in contrasts
-            },
+            "directions": {name: own.figures for name, own in self._directions.items()},
+            "counts": {entry.name: entry.output.counts for entry in whole.entries},
+            "bins": {contrast.second.name: _bins(contrast) for contrast in self._contrasts},
             **_context_figures(evaluations),
-            "published": self._background.published,
+            "published": background.published,
+            "published_directions": published,
         }
-        self.scores: dict[str, Any] = {"systems": by_system} | {key: value for key, value in further.items() if value}
-        self._tables = build_tables(self.scores, entries, rivals)
+        self.scores: dict[str, Any] = {"systems": whole.figures} | {key: own for key, own in further.items() if own}
+        self._arrange(list(evaluations.values()))
+
+    def _arrange(self, evaluations: Sequence[Evaluation]) -> None:
+        grid, note = self._whole.grid, self._whole.note
+        lower = {metric for own in evaluations for metric in own.lower_is_better}
+        is_mix = any(len(own.directions) > 1 for own in evaluations)
+        main = main_table(grid, lower, "Scores, mean of the directions" if is_mix else "Scores", note)
+        by_metric, grids = {}, {name: own.grid for name, own in self._directions.items()} | {MEAN: grid}
+        if is_mix:
+            metrics = dict.fromkeys(metric for own in self._whole.figures.values() for metric in own)
+            by_metric = {metric: direction_tables(grids, metric, lower, note) for metric in metrics}
+        tables = [main] * bool(main.rows) + [table for own in by_metric.values() for table in own]
+        self._leading = max(len(tables), 1)
+        self._tables = tables + further_tables(self.scores, grid, note)
+        self._spreadsheet = [long_table(grids, lower)] if is_mix else self._tables[:1]
+        self._last = next((by_metric[own.lead_metric] for own in evaluations if own.lead_metric in by_metric), [])
 
     def __str__(self) -> str:
-        return as_text(self._tables)
+        """The lead metric's directions come last, where a terminal leaves them in view."""
+        return as_text([table for table in self._tables if table not in self._last] + self._last)
 
     def write(self, folder: Path) -> None:
-        tables, (further_tables, curves, note, _) = self._tables, self._background
-        page = render_page(self._entries, [*tables, *further_tables], self._contrasts, curves, note)
+        tables, background = self._tables, self._background
+        page = render_page(
+            {name: own.entries for name, own in self._directions.items()},
+            tables[: self._leading],
+            [*tables[self._leading :], *background.tables],
+            self._contrasts,
+            background.curves,
+            background.note,
+            background.lists_sentences,
+        )
         write_json(folder / "scores.json", self.scores)
         write_lines(folder / "report.html", [page])
         write_lines(folder / "table.md", [as_markdown(tables)])
         write_lines(folder / "table.tex", [as_latex(tables)])
-        write_lines(folder / "table.csv", [as_csv(tables[0])] if tables else [])
+        write_lines(folder / "table.csv", map(as_csv, self._spreadsheet))

@@ -11,6 +11,7 @@ from cplcore.evaluation.significance import LEVEL
 Published = Mapping[str, Mapping[str, Mapping[str, float]]]  # by system, output and metric
 Figures = Mapping[str, Any]
 
+PUBLISHED = " (published)"
 _MAIN_OUTPUTS = ("", "sent", "ctx")
 _MARKS = {"baseline": "*", "sent": "†"}
 
@@ -40,20 +41,19 @@ def _number(figures: Figures, rivals: Mapping[str, str], digits: int = 2) -> Num
     return Number(figures["score"], digits, figures["margin"], marks, p_values)
 
 
-def _grid(scores: Figures, entries: Sequence[Entry], rivals: Rivals) -> Grid:
+def score_grid(systems: Figures, published: Published, entries: Sequence[Entry], rivals: Rivals) -> Grid:
     grid: Grid = {}
-    published = scores.get("published", {})
     for system in _distinct([*(entry.system for entry in entries), *published]):
         for entry in (entry for entry in entries if entry.system == system):
             names = {role: rival.name for role, rival in rivals[entry.name].items()}
-            own = scores["systems"][entry.name]
+            own = systems[entry.name]
             grid[system, entry.key] = {metric: _number(figures, names) for metric, figures in own.items()}
         for key, values in published.get(system, {}).items():
-            grid[f"{system} (published)", key] = {metric: Number(value) for metric, value in values.items()}
+            grid[system + PUBLISHED, key] = {metric: Number(value) for metric, value in values.items()}
     return grid
 
 
-def _with_best(column: list[Cell], lower_is_better: bool) -> list[Cell]:
+def with_best(column: list[Cell], lower_is_better: bool) -> list[Cell]:
     """Published figures, which have no margin, come from other data and do not compete."""
     ours = [c for c in column if isinstance(c, Number) and c.value is not None and c.margin is not None]
     best = (min if lower_is_better else max)((cell.value or 0 for cell in ours), default=None)
@@ -63,18 +63,22 @@ def _with_best(column: list[Cell], lower_is_better: bool) -> list[Cell]:
     ]
 
 
-def _main_table(grid: Grid, lower_is_better: set[str], note: str) -> Table:
-    """As the paper's Table 2: a row a system, and each metric under each condition."""
+def metric_heading(name: str, lower_is_better: bool) -> str:
+    return name + " (lower is better)" * lower_is_better
+
+
+def main_table(grid: Grid, lower_is_better: set[str], title: str, note: str) -> Table:
+    """A row a system, and each metric under each condition."""
     systems = _distinct(system for system, key in grid if key in _MAIN_OUTPUTS)
     columns = {}
     for metric in _distinct(metric for own in grid.values() for metric in own):
         for key in _MAIN_OUTPUTS:
             cells: list[Cell] = [grid.get((system, key), {}).get(metric, "") for system in systems]
             if any(cells):
-                name = f"{metric} {key}".strip() + (" (lower is better)" if metric in lower_is_better else "")
-                columns[name] = _with_best(cells, metric in lower_is_better)
+                name = metric_heading(f"{metric} {key}".strip(), metric in lower_is_better)
+                columns[name] = with_best(cells, metric in lower_is_better)
     rows = [list(row) for row in zip(systems, *columns.values(), strict=True)]
-    return Table("Scores", ["system", *columns], rows, note)
+    return Table(title, ["system", *columns], rows, note)
 
 
 def _table(title: str, labels: list[str], grid: Grid, note: str = "") -> Table:
@@ -98,19 +102,25 @@ def _counts_table(counts: Figures) -> Table:
 def _bins_table(bins: Figures) -> Table:
     grid: Grid = {}
     for name, own in bins.items():
-        total = max(sum(own["segments"].values()), 1)
-        shares = {kind: Number(100 * n / total, 1) for kind, n in own["segments"].items()}
-        grid[name, own["against"], own["metric"]] = shares
+        directions = {f", {direction}": segments for direction, segments in own.get("directions", {}).items()}
+        for suffix, segments in ({"": own["segments"]} | directions).items():
+            total = max(sum(segments.values()), 1)
+            shares = {kind: Number(100 * n / total, 1) for kind, n in segments.items()}
+            grid[name + suffix, own["against"], own["metric"]] = shares
     note = "Percent of segments. The bins part at 0.5 and 1 point of the metric, either way."
     return _table("Differences by segment", ["output", "against", "by"], grid, note)
 
 
 def _cxmi_table(cxmi: Figures) -> Table:
     rows: list[list[Cell]] = []
+    by_row: dict[str, Figures] = {}
     for system, own in cxmi.items():
+        directions = {f"{system}, {name}": figures for name, figures in own.get("directions", {}).items()}
+        by_row |= directions | {system + ", mean" * bool(directions): own}
+    for system, own in by_row.items():
         gap = own["own document"]["against"]["other document"]
         beyond = Number(gap["difference"], 4, gap["margin"], "*" * (gap["p_value"] < LEVEL), {"0": gap["p_value"]})
-        rows.append([system, *(_number(figures, {}, 4) for figures in own.values()), beyond])
+        rows.append([system, _number(own["own document"], {}, 4), _number(own["other document"], {}, 4), beyond])
     note = (
         "Nats a reference token that the ctx prompt gains over the sent prompt. The difference is what the right "
         f"context adds to any context (*: p < {LEVEL})."
@@ -129,17 +139,21 @@ def _contrastive_table(contrastive: Figures) -> Table:
     return _table("Contrastive accuracy", ["system", "set", "part"], grid, note)
 
 
-def build_tables(scores: Figures, entries: Sequence[Entry], rivals: Rivals) -> list[Table]:
-    """The tables that have anything to show, the main one first."""
+def scores_note(entries: Sequence[Entry], rivals: Rivals) -> str:
     resampling = "; ".join(_distinct(entry.evaluation.resampling for entry in entries))
     notes = [f"±: 95% interval, from {resampling}."] if resampling else []
     if baselines := _distinct(own["baseline"].system for own in rivals.values() if "baseline" in own):
         notes.append(f"*: differs from {' or '.join(baselines)} (p < {LEVEL}).")
     if any("sent" in own for own in rivals.values()):
         notes.append(f"†: differs from the same system's sent output (p < {LEVEL}).")
-    grid, note = _grid(scores, entries, rivals), " ".join(notes)
+    scores = (item for entry in entries for item in entry.output.scores.items())
+    notes += _distinct(f"n/a: {metric}: {own.not_scored}." for metric, own in scores if own.not_scored)
+    return " ".join(notes)
+
+
+def further_tables(scores: Figures, grid: Grid, note: str) -> list[Table]:
+    """Those after the scores that have anything to show."""
     tables = [
-        _main_table(grid, {metric for entry in entries for metric in entry.evaluation.lower_is_better}, note),
         _reranking_table(grid, note),
         _bins_table(scores.get("bins", {})),
         _counts_table(scores.get("counts", {})),

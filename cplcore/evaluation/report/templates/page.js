@@ -69,6 +69,7 @@ function card(comparison, texts, [number, gain]) {
   const amount = `${gain > 0 ? "+" : ""}${gain.toFixed(2)} ${comparison.metric}`;
   const heading = element("h3", "", element("b", gain > 0 ? "better" : gain < 0 ? "worse" : "level", amount));
   heading.append(` · segment ${number + 1}${doc === null ? "" : ` · document ${doc}`}`);
+  if (texts.directions.length) heading.append(` · ${texts.directions[number]}`);
   return element("article", "", heading, lines);
 }
 
