@@ -4,8 +4,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cplcore.cli.parsing import read_toml
 from cplcore.runtime.errors import UserError, did_you_mean, log
+from cplcore.runtime.settings import read_toml
 
 SHIPPED = Path(__file__).parent / "shipped"
 EACH_DIRECTION, LANGUAGE_KEYS = "each_direction", ("src_lang", "tgt_lang", "directions")
