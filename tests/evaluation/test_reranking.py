@@ -80,19 +80,19 @@ def test_what_reranking_refuses(cpl, settings, tmp_path, verb):
 
 @pytest.mark.parametrize("verb", ["eval", "translate"])
 def test_the_model_is_freed_before_a_metric_scores(cpl, settings, tmp_path, monkeypatch, verb):
-    load, statistics, heads, alive = ModelSource.load, FunctionMetric.statistics, [], []
+    load, users_code, heads, alive = ModelSource.load, FunctionMetric._users_code, [], []
 
     def watched_load(*arguments):
         model = load(*arguments)
         heads.append(weakref.ref(model.head))
         return model
 
-    def watched_statistics(*arguments):
+    def watched_users_code(*arguments):
         alive.extend(head() is not None for head in heads)
-        return statistics(*arguments)
+        return users_code(*arguments)
 
     monkeypatch.setattr(ModelSource, "load", watched_load)
-    monkeypatch.setattr(FunctionMetric, "statistics", watched_statistics)
+    monkeypatch.setattr(FunctionMetric, "_users_code", watched_users_code)
     cpl(verb, **settings | {"max_new_tokens": 2}, rerank="qe", out=tmp_path / "out")
     assert len(heads) == 1 and alive and not any(alive)
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from cplcore.cli import main
-from tests.commands import ROOT, read_jsonl
+from tests.commands import ROOT, read_jsonl, write_jsonl
 from tests.evaluation.common import write_text
 from tests.evaluation.metrics.test_alti import write_tiny_nllb
 from tests.evaluation.metrics.test_coherence import write_simcse
@@ -38,6 +38,7 @@ SHRUNK = {
     "corpus": "--sft-sentences 8 --preference-docs 2 --test-docs 2",
     "run": "--dry-run",  # tests/cli/recipes runs the stages
 }
+PAPERS_LANGUAGES = ["eng_Latn", "deu_Latn", "spa_Latn", "fra_Latn", "ita_Latn", "nld_Latn", "rus_Cyrl"]
 # Slurm's part, for examples/slurm.sh: a job of one node.
 SLURM = {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}
 SLURM_JOB = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "node", "SLURM_JOB_NUM_NODES": "1", "SLURM_GPUS_ON_NODE": "2"}
@@ -56,6 +57,9 @@ def write_corpora(folder):
     (folder / "news-commentary-v18.de-en.tsv.gz").write_bytes(gzip.compress(text("{ref}\t{src}", documents).encode()))
     for name, key in {"test.en": "src", "test.de": "ref", "test.docs": "doc", "old.de": "src", "new.de": "ref"}.items():
         write_text(folder / name, [row[key] for row in rows])
+    back = [row | {"src": row["ref"], "ref": row["src"], "lp": "de-en"} for row in rows]
+    write_jsonl(folder / "chat.jsonl", [back[n] if n % 2 else row | {"lp": "en-de"} for n, row in enumerate(rows)])
+    write_text(folder / "chat.txt", [row["ref"] for row in rows])
     for name in ("src.eng", "ref.fra"):
         write_text(folder / f"ntrex/newstest2019-{name}.txt", [row[name[:3]] for row in rows])
     write_text(folder / "ntrex/DOCUMENT_IDS.tsv", [row["doc"] for row in rows])
@@ -151,7 +155,7 @@ def workplace(tiny, tmp_path, monkeypatch):
     write_tiny_comet(folder / "Unbabel/wmt22-comet-da")
     write_tiny_comet(folder / "Unbabel/wmt22-cometkiwi-da", "kiwi")
     write_simcse(folder / "princeton-nlp/sup-simcse-roberta-base")
-    write_tiny_nllb(folder / "facebook/nllb-200-distilled-600M", ["eng_Latn", "deu_Latn", "fra_Latn"])
+    write_tiny_nllb(folder / "facebook/nllb-200-distilled-600M", PAPERS_LANGUAGES)
     for name in ("ntrex", "bin"):
         (folder / name).mkdir()
     (folder / "benchmarks").symlink_to(ROOT / "benchmarks")

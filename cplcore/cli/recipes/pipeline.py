@@ -20,7 +20,7 @@ from cplcore.cli.recipes.background import (
 from cplcore.cli.recipes.directions import read_all_stages
 from cplcore.cli.recipes.preflight import check_stages
 from cplcore.cli.recipes.recipe import Stage
-from cplcore.cli.recipes.recipe_file import read_recipe_file
+from cplcore.cli.recipes.recipe_file import RecipeFile, read_recipe_file
 from cplcore.cli.recipes.stage_log import StageLog
 from cplcore.cli.recipes.stage_state import StageState
 from cplcore.cli.recipes.workers import Workers
@@ -79,27 +79,29 @@ def _evaluation(stages: list[Stage], system: str) -> Evaluation:
     return joined_evaluation(parts) if len(parts) > 1 else parts.popitem()[1]
 
 
-def _report(stages: list[Stage], systems: list[str], background: Background, times: Table) -> Report:
+def _report(recipe: RecipeFile, stages: list[Stage], systems: list[str], note: str, times: Table) -> Report:
     training, samples = ({s.label: s.folder for s in stages if s.command == verb} for verb in ("train", "sample"))
     evaluations = {system: _evaluation(stages, system) for system in systems}
     baselines = [stage.system for stage in stages if stage.is_baseline and stage.command == "eval"]
-    background = background._replace(tables=[*pair_tables(samples), times], curves=training_charts(training))
+    runs = list(dict.fromkeys(stage.direction for stage in stages if stage.direction))
+    directions = next((own.directions for own in evaluations.values() if len(own.directions) > 1), runs)
+    background = Background(
+        [*pair_tables(samples), times],
+        training_charts(training),
+        note,
+        published_figures(recipe, systems, directions),
+        published_by_direction(recipe, systems, directions),
+        lists_sentences=len(runs) < 2,  # the page would grow too large, and each eval stage has its own
+    )
     return Report(evaluations, baselines, own_folder=False, background=background)
 
 
 def _run_recipe(options: RunOptions, workers: Workers) -> None:
     recipe = read_recipe_file(options.recipe, options.set)
     stages = read_all_stages(recipe, options.out, options.only)
-    systems = list(dict.fromkeys(stage.system for stage in stages if stage.command == "eval"))
-    directions = list(dict.fromkeys(stage.direction for stage in stages if stage.direction))
-    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
-    background = Background(
-        note=note,
-        published=published_figures(recipe, systems, directions),
-        published_directions=published_by_direction(recipe, systems, directions),
-        lists_sentences=len(directions) < 2,  # cpl-paper's would make a page of about 100 MB; each stage's has its own
-    )
-    plan = _plan(stages)
+    systems, plan = list(dict.fromkeys(stage.system for stage in stages if stage.command == "eval")), _plan(stages)
+    for direction in dict.fromkeys(stage.direction for stage in stages):  # a bad file shows now, not after the work
+        published_figures(recipe, systems, [direction] * bool(direction))
     if options.dry_run:
         _print_plan(stages, plan)
     check_stages([stage for stage in stages if plan[stage.folder] != "finished"])
@@ -107,6 +109,7 @@ def _run_recipe(options: RunOptions, workers: Workers) -> None:
         print("\nThe local files, the models and the metrics are in order. URLs are fetched when their stage runs.")
         return
 
+    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
     with LockedFolder(options, "run", Ranks()) as out:
         out.claim(REPORT_FILES if systems else ())
         with closing(workers):  # before the lock is given up
@@ -114,7 +117,7 @@ def _run_recipe(options: RunOptions, workers: Workers) -> None:
                 _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options, workers)
         if systems:
             times = time_table({stage.label: stage.folder for stage in stages})
-            out.on_main((report := _report(stages, systems, background, times)).write)
+            out.on_main((report := _report(recipe, stages, systems, note, times)).write)
             print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
     if note:
         print(f"\n{note}")
