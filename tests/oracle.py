@@ -20,7 +20,7 @@ class Oracle:
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         if adapter:
-            self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True)
+            self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True).eval()
         vocabulary = self.tokenizer.get_vocab()
         self.end_of_turn = vocabulary.get("<|eot_id|>", vocabulary.get("<|im_end|>", self.tokenizer.eos_token_id))
 

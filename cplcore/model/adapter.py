@@ -14,7 +14,7 @@ from torch import Tensor
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.hub import local_folder
-from cplcore.model.lora import LoraSpec, inject_lora, lora_modules
+from cplcore.model.lora import LoraSpec, inject_lora, lora_modules, short_name
 from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
 from cplcore.model.source import Notes
 from cplcore.model.weights import empty_decoder, open_tensors
@@ -84,6 +84,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
     refused += ["peft_type"] * (raw.get("peft_type", "LORA") != "LORA")
     refused += ["bias"] * (raw.get("bias", "none") != "none")
     refused += ["init_lora_weights"] * (raw.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS)
+    dropout = raw.get("lora_dropout") or 0
+    refused += ["lora_dropout"] * (not (isinstance(dropout, int | float) and 0 <= dropout < 1))
     if refused:
         raise UserError(f"{path}: the PEFT option {refused[0]} = {raw[refused[0]]!r} is not supported")
     rank, alpha = raw.get("r"), raw.get("lora_alpha")
@@ -128,7 +130,7 @@ def read_adapter(name: str, config: ModelConfig) -> Adapter:
     file = open_tensors(folder / WEIGHTS_FILE)
     tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors)
-    spec = LoraSpec(raw["r"], raw["lora_alpha"], bool(raw.get("use_rslora")), targets)
+    spec = LoraSpec(raw["r"], raw["lora_alpha"], bool(raw.get("use_rslora")), targets, raw.get("lora_dropout") or 0.0)
     adapter = Adapter(name, spec, raw, tensors, Notes.read(folder), file_digest(folder / WEIGHTS_FILE))
     _require_fit(adapter, config)
     return adapter
@@ -140,7 +142,7 @@ def copy_adapter(model: Decoder, spec: LoraSpec, base_name: str, revision: str |
         raise UserError(f"the adapter's scale {spec.scale:g} is not finite in float32; lower --lora-alpha")
     tensors = dict(only_finite((key, tensor.to("cpu", copy=True)) for key, tensor in peft_tensors(model)))
     adapted = [name for lora in lora_modules(model) for name in lora.rows]
-    short_names = sorted({name.rpartition(".")[2] for name in adapted})
+    short_names = sorted(set(map(short_name, adapted)))
     in_every_layer = len(adapted) == len(short_names) * model.config.num_hidden_layers
     config = {
         "peft_type": "LORA",
@@ -150,7 +152,7 @@ def copy_adapter(model: Decoder, spec: LoraSpec, base_name: str, revision: str |
         "r": spec.rank,
         "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
         "use_rslora": spec.rank_stabilised,
-        "lora_dropout": 0.0,
+        "lora_dropout": spec.dropout,
         "bias": "none",
         "target_modules": short_names if in_every_layer else adapted,
         "inference_mode": True,

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpl_kernels.layers import LowRank, block_matrix, cast_together
+from cpl_kernels.layers import Dropout, LowRank, block_matrix, cast_together
 from cplcore.model.decoder import Decoder, Projection
 
 
@@ -17,11 +18,20 @@ class LoraSpec:
     rank: int
     alpha: float
     rank_stabilised: bool = False
-    targets: frozenset[str] | None = None  # checkpoint names of the adapted modules; None for all projections
+    targets: frozenset[str] | None = None  # modules' checkpoint names, or their last parts; None for all projections
+    dropout: float = 0.0  # what it was or will be trained with. Only `lora_dropout` applies it
 
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
+
+    def adapts(self, name: str) -> bool:
+        return self.targets is None or name in self.targets or short_name(name) in self.targets
+
+
+def short_name(module: str) -> str:
+    """Such as q_proj."""
+    return module.rpartition(".")[2]
 
 
 class Lora(nn.Module):
@@ -36,6 +46,7 @@ class Lora(nn.Module):
         super().__init__()
         self.rows, self.rank = rows, spec.rank
         self.cast: tuple[Tensor, Tensor] | None = None
+        self.dropout: Dropout | None = None
         shape = len(rows) * spec.rank, projection.in_features
         self.a = nn.Parameter(projection.weight.new_zeros(shape, dtype=torch.float32))
         self.b = nn.Parameter(self.a.new_zeros(projection.out_features, spec.rank))
@@ -49,7 +60,7 @@ class Lora(nn.Module):
         return block_matrix(self.b, self.placement)
 
     def low_rank(self) -> LowRank:
-        return LowRank(self.a, self.b, self.placement, self.cast)
+        return LowRank(self.a, self.b, self.placement, self.cast, self.dropout)
 
     def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each part's name, with views of its A and its B."""
@@ -72,7 +83,7 @@ def projections(model: Decoder) -> Iterator[tuple[Projection, dict[str, slice]]]
 def inject_lora(model: Decoder, spec: LoraSpec | None) -> None:
     """In place of any that the model has."""
     for projection, rows in projections(model):
-        adapted = {name: own for name, own in rows.items() if spec and (spec.targets is None or name in spec.targets)}
+        adapted = {name: own for name, own in rows.items() if spec and spec.adapts(name)}
         projection.lora = Lora(projection, adapted, spec) if spec and adapted else None
 
 
@@ -92,6 +103,20 @@ def adapter_cast_once(model: Decoder) -> Iterator[None]:
     finally:
         for lora in modules:
             lora.cast = None
+
+
+@contextmanager
+def lora_dropout(model: Decoder, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
+    """For one forward pass and its backward, which may run layers again. Each `place` in a run has other masks."""
+    modules = lora_modules(model) if probability else []
+    seeds = np.random.SeedSequence(seed, spawn_key=place).generate_state(len(modules), np.uint64) >> np.uint64(1)
+    for lora, own in zip(modules, seeds.tolist(), strict=True):
+        lora.dropout = Dropout(probability, torch.tensor(own, device="cpu"))
+    try:
+        yield
+    finally:
+        for lora in modules:
+            lora.dropout = None
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ RELEASED = {
 # How a stage is run. These move its result by rounding at most, so they may change when it resumes.
 EXECUTION_SETTINGS = {
     *("device", "backend", "compile", "micro_batch_tokens", "activation_checkpointing", "cache_gb"),
-    *("out", "save_every", "tensorboard", "profile", "peak_tflops", "dry_run"),
+    *("out", "save_every", "tensorboard", "wandb", "profile", "peak_tflops", "dry_run"),
 }
 
 

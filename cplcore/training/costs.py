@@ -27,15 +27,16 @@ def useful_flops(model: Decoder, batch: PackedBatch) -> int:
     A product is run once forward, and once more for each side that wants a gradient.
     """
     config, rows, scored = model.config, len(batch.tree.tokens), len(batch.targets)
-    trains_base, first, last = model.head.requires_grad, model.layers[0], model.layers[-1]
+    trains_base, last = model.head.requires_grad, model.layers[-1]
+    trains_input = trains_base  # no gradient goes back past the first trained weight
     multiplications = (2 + trains_base) * model.head.numel() * scored
     for layer in model.layers:
         for projection in (module for module in layer.children() if isinstance(module, Projection)):
-            trains_input = trains_base or projection is not first.qkv
             a_row = (1 + trains_input + trains_base) * projection.weight.numel()
             if isinstance(lora := projection.lora, Lora):
                 adapted = sum(own.stop - own.start for own in lora.rows.values())
                 a_row += (2 + trains_input) * lora.a.numel() + 3 * adapted * lora.rank
+                trains_input = True
             multiplications += a_row * (scored if layer is last and projection is not last.qkv else rows)
     multiplications += 2 * 3 * len(model.layers) * config.num_attention_heads * config.head_dim * batch.visible_keys
     return 2 * multiplications
@@ -60,7 +61,7 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _activation_bytes(model: Decoder, dtype: torch.dtype) -> int:
+def _activation_bytes(model: Decoder, dtype: torch.dtype, dropout: float) -> int:
     """For one packed token: what backward keeps, and two layers' worth for what comes and goes meanwhile."""
     config, low_ranks = model.config, sum(len(lora.a) for lora in lora_modules(model.layers[0]))
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
@@ -70,14 +71,16 @@ def _activation_bytes(model: Decoder, dtype: torch.dtype) -> int:
     layer += inner if model.kernels.swiglu == "torch" else 0
     layer += 2 * hidden if model.kernels.norm == "torch" else 0
     layer += qk if model.kernels.rope == "torch" and config.qk_norm else 0
+    if dropout and model.kernels.lora == "torch":  # autograd keeps each target's masked input, and its mask
+        layer += 3 * sum(lora.a.numel() // lora.rank for lora in lora_modules(model.layers[0])) // 2
     kept = hidden if model.activation_checkpointing else layer
     return dtype.itemsize * (kept * len(model.layers) + 2 * layer)
 
 
-def footprint(model: Decoder, dtype: torch.dtype, device: torch.device, ranks: int) -> Footprint:
+def footprint(model: Decoder, dtype: torch.dtype, device: torch.device, ranks: int, dropout: float = 0.0) -> Footprint:
     """`model` may be without memory. Without LoRA, all its weights are trained under FSDP."""
     everything, adapter, narrow = _size(model), sum(map(_size, lora_modules(model))), dtype.itemsize
-    a_token, headroom = _activation_bytes(model, dtype), _HEADROOM_BYTES.get(device.type, 0)
+    a_token, headroom = _activation_bytes(model, dtype, dropout), _HEADROOM_BYTES.get(device.type, 0)
     if adapter:
         # A step's cast copy is larger than the adapter, by the zeros of its block matrices.
         weights, cast = narrow * (everything - adapter) + 4 * adapter, 2 * narrow * adapter

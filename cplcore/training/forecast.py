@@ -46,7 +46,7 @@ def forecast(
     longest, is_here = max(group.tokens for group in plan.groups), device.type == "cpu" or torch.cuda.is_available()
     columns = []
     for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
-        needs = footprint(decoder, dtype, device, ranks)
+        needs = footprint(decoder, dtype, device, ranks, settings.lora_dropout)
         budget = settings.micro_batch_tokens or (default_budget(needs, device) if is_here else MOST_TOKENS)
         passes = _passes(steps, ranks, budget)
         sizes = {

@@ -2,9 +2,9 @@
 
 import signal
 import time
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ from cplcore.training.examples import as_training_data
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.plan import Plan, make_plan, with_run_defaults
 from cplcore.training.profiling import profiled
-from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
+from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume, with_dropout_as_begun
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainSettings
 from cplcore.training.step_log import StepLog
 from cplcore.training.trained_weights import TrainedWeights, adopt_result
 from cplcore.training.trainer import Trainer, build_trainer
+from cplcore.training.wandb_run import wandb_record, wandb_run
 
 StepFigures = dict[str, float]
 
@@ -44,14 +45,16 @@ def _validate(
     return {f"valid/{name}": value for name, value in figures.items()}
 
 
-def _run_steps(trainer: Trainer, plan: Plan, weights: TrainedWeights, out: Path | None) -> list[StepFigures]:
+def _run_steps(
+    trainer: Trainer, plan: Plan, weights: TrainedWeights, out: Path | None, wandb: Any
+) -> list[StepFigures]:
     """From the newest checkpoint to the end."""
     settings, is_main = trainer.settings, trainer.ranks.is_main
     checkpoints = Checkpoints(out, trainer) if out else None
     progress = checkpoints.restore() if checkpoints else Progress()
     batches = islice(endless_steps(plan.groups, plan.batch_size, settings.seed), progress.step, plan.steps)
-    steps = map(trainer.prepare, batches)
-    step_log = StepLog(out, progress.step, plan.steps, settings.tensorboard, is_main)
+    steps = map(trainer.prepare, batches, count(progress.step + 1))
+    step_log = StepLog(out, progress.step, plan.steps, settings.tensorboard, is_main, wandb)
     profile_folder = out / "profile" if out and settings.profile and is_main else None
     numbers = profiled(range(progress.step + 1, plan.steps + 1), profile_folder, trainer.device)
     holding_signals: AbstractContextManager[list[int]] = on_signals() if out else nullcontext([])  # to save first
@@ -89,12 +92,14 @@ def _run_steps(trainer: Trainer, plan: Plan, weights: TrainedWeights, out: Path 
 
 
 def _require_out_and_group(settings: TrainSettings, ranks: Ranks, has_out: bool) -> None:
-    if not has_out and (settings.tensorboard or settings.profile or not settings.lora_rank):
-        raise UserError("tensorboard, profile and full fine-tuning write files: give `out`")
+    if not has_out and (settings.tensorboard or settings.wandb or settings.profile or not settings.lora_rank):
+        raise UserError("wandb, tensorboard, profile and full fine-tuning write files: give `out`")
     if not (settings.lora_rank or ranks.meetings):
         raise UserError("full fine-tuning needs a process group: give the model ranks from join_ranks(sharded=True)")
     if settings.tensorboard:
         require_extra("--tensorboard", "tensorboard", "tensorboard")
+    if settings.wandb:
+        require_extra("--wandb", "wandb", "wandb")
 
 
 @torch.inference_mode(False)  # under a caller's no_grad, the steps would change nothing
@@ -121,7 +126,9 @@ def train(
     if own_loss and not settings.on_pairs:
         raise UserError("a loss of your own goes with the objectives cpo and cpl")
 
-    with OutFolder.of(out, "train", model.ranks) as folder:
+    with OutFolder.of(out, "train", model.ranks) as folder, ExitStack() as held:
+        if "lora_dropout" not in options:
+            settings = with_dropout_as_begun(settings, folder)
         with stopwatch.loading():
             plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
         run = claim_for_run(folder, model, plan, settings, own_loss)
@@ -130,10 +137,11 @@ def train(
             adopt_result(model, finished)
             return []
         choice = model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
-        folder.record(**run, **choice.record(folder.earlier))
+        folder.record(**run, **choice.record(folder.earlier), **wandb_record(settings.wandb, folder.earlier))
+        wandb = held.enter_context(wandb_run(settings.wandb, folder))
         too_large = "the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"
         with out_of_memory_advice(too_large), stopwatch.loading():
             trainer = build_trainer(model, settings, own_loss)
         lower = f"lower --micro-batch-tokens (now {trainer.budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
-            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources), folder.path)
+            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources), folder.path, wandb)

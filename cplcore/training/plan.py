@@ -1,17 +1,17 @@
 """A run's settings with every default filled in, and the steps that follow from them and the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cplcore.model.lora import LoraSpec
+from cplcore.model.lora import LoraSpec, short_name
 from cplcore.model.model import Model
-from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.errors import UserError
 from cplcore.runtime.settings import flag
 from cplcore.training.examples import TrainingData, load_groups
 from cplcore.training.groups import Group, fingerprint
 from cplcore.training.schedule import steps_per_epoch
-from cplcore.training.settings import TrainSettings
+from cplcore.training.settings import LORA_TARGETS, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,22 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     usual = {"batch_size": batch_size, "warmup": warmup, "epochs": None if settings.max_steps else epochs}
     if adapter := model.adapter:
         own = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
-        settings = settings.with_defaults(own)
+        settings = settings.with_defaults(own | {"lora_dropout": float(adapter.spec.dropout)})
         for name, value in own.items():
             if (given := getattr(settings, name)) != value:
                 raise UserError(f"{flag(name)} is {given:g}, but the adapter {adapter.name} has {value:g}")
-        if dropout := adapter.config.get("lora_dropout"):
-            log.warning("%s has lora_dropout %s; it is trained further without dropout", adapter.name, dropout)
+        targets = sorted(set(map(short_name, adapter.spec.targets or LORA_TARGETS)))
+        if settings.lora_targets not in ([], targets):
+            asked = ",".join(settings.lora_targets)
+            raise UserError(f"--lora-targets is {asked}, but the adapter {adapter.name} has {','.join(targets)}")
     unset = {name: value for name, value in usual.items() if getattr(settings, name) is None}
     max_length = min(settings.max_length, model.source.config.max_positions)
     return settings.model_copy(update=unset | {"max_length": max_length})
 
 
 def lora_spec(model: Model, settings: TrainSettings) -> LoraSpec:
-    return model.adapter.spec if model.adapter else LoraSpec(settings.lora_rank, settings.lora_alpha)
+    new = LoraSpec(settings.lora_rank, settings.lora_alpha, targets=frozenset(settings.lora_targets) or None)
+    return replace(model.adapter.spec if model.adapter else new, dropout=settings.lora_dropout)
 
 
 def make_plan(

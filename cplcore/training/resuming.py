@@ -31,6 +31,15 @@ def earlier_run(out: Path) -> dict[str, Any] | None:
     return read_run_record(out, "train") if has_saved else None
 
 
+def with_dropout_as_begun(settings: TrainSettings, folder: OutFolder) -> TrainSettings:
+    """Release 1 trained an adapter further without its dropout. A run that began so ends so."""
+    earlier = settings.lora_dropout and folder.on_main(earlier_run)
+    if earlier and not earlier["settings"].get("lora_dropout"):
+        log.warning("this run began without the adapter's dropout, and goes on so; a new --out gets it")
+        return settings.model_copy(update={"lora_dropout": 0.0})
+    return settings
+
+
 def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan:
     """Release 1 read and tokenised some data wrongly. A run that began so must end so, or it would mix the two."""
     if earlier := folder.on_main(earlier_run):

@@ -2,10 +2,14 @@
 
 from typing import Literal
 
+from pydantic import field_validator
+
 from cplcore.prompts.settings import CONDITIONS, ConditionSettings
-from cplcore.runtime.errors import UserError
-from cplcore.runtime.settings import Count, Factor, Numbers, PresetSettings, Settings, option
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.settings import Count, Factor, Names, Numbers, PresetSettings, Settings, option
 from cplcore.training.losses import LOSSES
+
+LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class StepSettings(Settings):
@@ -22,13 +26,28 @@ class StepSettings(Settings):
     schedule: Literal["cosine", "linear"] = option("cosine", "how the learning rate falls after the warm-up")
     weight_decay: Factor = option(0.0, "AdamW's weight decay", ge=0)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm", gt=0)
-    seed: int = option(0, "seeds the adapter and the order of the data", ge=0, lt=2**63)
+    seed: int = option(0, "seeds the adapter, its dropout and the order of the data", ge=0, lt=2**63)
     shuffle: Literal["sentences", "pairs", "runs"] = option(
         "sentences", "what is shuffled: sentences with all their pairs, single pairs, or runs of consecutive sentences"
     )
     max_length: Count = option(2048, "drop an example whose prompt and answer have more tokens", ge=2)
     lora_rank: int = option(16, "0 trains all weights, sharded by FSDP2", ge=0, le=2**16)
     lora_alpha: Factor = option(32.0, "the update is scaled by alpha / rank", gt=0)
+    lora_dropout: float = option(0.0, "dropout on each target's input to LoRA; an --adapter brings its own", ge=0, lt=1)
+    lora_targets: Names = option([], f"any of {','.join(LORA_TARGETS)} (default: all-linear, which is all of them)")
+
+    @field_validator("lora_targets")
+    @classmethod
+    def _in_one_spelling(cls, names: list[str]) -> list[str]:
+        return sorted({own for name in names for own in (LORA_TARGETS if name == "all-linear" else [name.strip()])})
+
+    def _check(self) -> None:
+        for name in self.lora_targets:
+            if name not in LORA_TARGETS:
+                known = f"{', '.join(LORA_TARGETS)} or all-linear"
+                raise UserError(f"--lora-targets takes {known}, not {name!r}{did_you_mean(name, LORA_TARGETS)}")
+        if not self.lora_rank and (self.lora_dropout or self.lora_targets):
+            raise UserError("--lora-rank 0 trains all weights; leave out --lora-dropout and --lora-targets")
 
 
 class LossSettings(PresetSettings):
@@ -60,6 +79,7 @@ class PassSettings(Settings):
     micro_batch_tokens: Count | None = option(None, "packed tokens a forward pass (default: what fits)", ge=1)
     activation_checkpointing: bool = option(False, "recompute each layer in the backward pass, to save memory")
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
+    wandb: str | None = option(None, "also log to this Weights & Biases project")
     profile: bool = option(False, "write a trace and the top operators of three steps to OUT/profile")
     peak_tflops: Factor | None = option(None, "of one device, for MFU (default: known for A100, H100, H200)", ge=1e-6)
 

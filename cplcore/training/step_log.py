@@ -1,8 +1,9 @@
-"""Where a step's figures go: metrics.jsonl, the progress bar and TensorBoard. Only rank 0 writes."""
+"""Where a step's figures go: metrics.jsonl, the progress bar, TensorBoard and W&B. Only rank 0 writes."""
 
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from cplcore.runtime.files import naming_write_errors, sync
 from cplcore.runtime.progress import progress_bar
@@ -15,12 +16,12 @@ def _keep_first_lines(path: Path, count: int) -> None:
 
 
 class StepLog:
-    def __init__(self, out: Path | None, done: int, total: int, tensorboard: bool, is_main: bool) -> None:
+    def __init__(self, out: Path | None, done: int, total: int, tensorboard: bool, is_main: bool, wandb: Any) -> None:
         """Steps after the first `done` were lost with their weights, and are logged again."""
         self.path = out / "metrics.jsonl" if out and is_main else None
         self.lines: list[dict[str, float]] = []
         self.bar = progress_bar("train", total, "step", done, is_main)
-        self.board = None
+        self.board, self.wandb = None, wandb
         if self.path and self.path.exists():
             _keep_first_lines(self.path, done)
         if self.path and tensorboard:
@@ -38,6 +39,8 @@ class StepLog:
         if self.board:
             for name, value in figures.items():
                 self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log(dict(figures), step=step, commit=True)
 
     def sync(self) -> None:
         """Before a checkpoint, so that the log never ends earlier than the checkpoint does."""

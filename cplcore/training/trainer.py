@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
-from cplcore.model.lora import adapter_cast_once, initialise_lora, inject_lora
+from cplcore.model.lora import adapter_cast_once, initialise_lora, inject_lora, lora_dropout
 from cplcore.model.model import Model
 from cplcore.model.packing import PackedPass
 from cplcore.model.weights import empty_decoder, whole
@@ -37,6 +37,7 @@ class Step:
     objective: StepObjective
     batches: list[MicroBatch]  # of this rank
     fillers: list[MicroBatch]  # run with weight 0, to keep FSDP's ranks in step
+    number: int = 0  # in the run, which decides its dropout masks
 
 
 class Trainer:
@@ -52,10 +53,11 @@ class Trainer:
             spread.parameters, settings.lr, (0.9, 0.999), weight_decay=settings.weight_decay, fused=True
         )
         self.ranks.sum_(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
-        fits = default_budget(footprint(self.packed_pass.model, dtype, self.device, self.ranks.size), self.device)
+        needs = footprint(self.packed_pass.model, dtype, self.device, self.ranks.size, settings.lora_dropout)
+        fits = default_budget(needs, self.device)
         self.budget = settings.micro_batch_tokens or min(self.ranks.gather(fits))
 
-    def prepare(self, groups: list[Group]) -> Step:
+    def prepare(self, groups: list[Group], number: int = 0) -> Step:
         """The host's work for a step. The loop does it while the device is busy with the step before."""
         objective = StepObjective(groups, self.settings, self.pair_loss)
         plans = passes_by_rank(groups, self.ranks.size, self.budget)
@@ -63,18 +65,19 @@ class Trainer:
         missing = max(map(len, plans)) - len(own) if self.spread.in_lockstep else 0
         smallest = [min((group for plan in plans for batch in plan for group in batch), key=lambda group: group.tokens)]
         batches = [MicroBatch(members, objective, self.device) for members in own + [smallest] * missing]
-        return Step(groups, objective, batches[: len(own)], batches[len(own) :])
+        return Step(groups, objective, batches[: len(own)], batches[len(own) :], number)
 
-    def _run(self, step: Step) -> Tensor:
+    def _run(self, step: Step, dropout: float = 0.0) -> Tensor:
         totals, model = torch.zeros(TOTALS_SHAPE, device=self.device), self.packed_pass.model
         with adapter_cast_once(model):
-            for batch in step.batches + step.fillers:
-                loss, statistics = batch.loss(self.packed_pass(batch.packed), model.kernels.pairs)
-                counts = batch not in step.fillers
-                if counts:
-                    totals += statistics
-                if loss.requires_grad:
-                    (loss * (self.spread.loss_scale * counts)).backward()
+            for place, batch in enumerate(step.batches + step.fillers):
+                with lora_dropout(model, dropout, self.settings.seed, (step.number, self.ranks.rank, place)):
+                    loss, statistics = batch.loss(self.packed_pass(batch.packed), model.kernels.pairs)
+                    counts = batch not in step.fillers
+                    if counts:
+                        totals += statistics
+                    if loss.requires_grad:
+                        (loss * (self.spread.loss_scale * counts)).backward()
         return totals.flatten()
 
     def _host_figures(self, step: Step, stop_requested: bool) -> Tensor:
@@ -91,7 +94,8 @@ class Trainer:
     def launch(self, step: Step, stop_requested: bool = False) -> Tensor:
         """Queue the step's forward and backward passes and the sum over ranks. `finish` takes the result."""
         self.spread.zero_gradients()
-        figures = self.spread.reduce(torch.cat([self._run(step), self._host_figures(step, stop_requested)]))
+        totals = self._run(step, self.settings.lora_dropout)
+        figures = self.spread.reduce(torch.cat([totals, self._host_figures(step, stop_requested)]))
         return torch.cat([figures, self._clip()[None]])
 
     def finish(self, step: Step, launched: Tensor, lr: float) -> tuple[dict[str, float], bool]:

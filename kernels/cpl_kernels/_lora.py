@@ -8,6 +8,11 @@ Bs spread into a block matrix:
 
 Each way the low-rank term comes first and the base product adds onto it, which hides the sum in a product that is
 bound by arithmetic. dA and dB are never rounded to 16 bits. Only x and `low` are kept for backward.
+
+With dropout, each part p sees x through a mask M_p of its own, which backward draws again:
+
+    low_p = (M_p * x) A_p^T / keep
+    pull = dy blocks / keep,  dx = sum of M_p * (pull_p A_p) + dy W,  dA_p = pull_p^T (M_p * x)
 """
 
 from collections.abc import Sequence
@@ -16,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._dropout import Dropout, draw_masks
 from ._products import float32_product
 
 
@@ -24,6 +30,7 @@ class LowRank(NamedTuple):
     b: Tensor  # [outputs, rank], float32
     placement: Tensor  # [outputs, parts, 1]: the scale where an output belongs to the part, else 0
     cast: tuple[Tensor, Tensor] | None = None  # from `cast_together`. Without it, each call casts for itself
+    dropout: Dropout | None = None
 
 
 def block_matrix(b: Tensor, placement: Tensor) -> Tensor:
@@ -38,9 +45,28 @@ def cast_together(adapters: Sequence[LowRank], dtype: torch.dtype) -> list[tuple
     torch._foreach_copy_(narrow, [a for a, *_ in adapters])
     blocks = [
         torch.mul(b[:, None], placement, out=b.new_empty(*placement.shape[:2], b.shape[1], dtype=dtype)).flatten(1)
-        for _, b, placement, _ in adapters
+        for _, b, placement, *_ in adapters
     ]
     return list(zip(narrow, blocks, strict=True))
+
+
+def dropped_low(x: Tensor, a: Tensor, masks: Tensor, probability: float) -> Tensor:
+    """[N, parts * rank]"""
+    lows = [torch.mm(x * mask, own_a.T) for mask, own_a in zip(masks, a.chunk(len(masks)), strict=True)]
+    return torch.cat(lows, 1) / (1 - probability)
+
+
+def _dropped_gradients(
+    x: Tensor, a: Tensor, pull: Tensor, parts: int, dropout: Dropout, x_gradient: Tensor | None
+) -> Tensor:
+    """Returns dA, and adds the low-rank term's share onto `x_gradient`."""
+    masks, pulls = draw_masks(x, parts, *dropout), (pull / (1 - dropout.probability)).chunk(parts, 1)
+    a_gradients = []
+    for mask, own_pull, own_a in zip(masks, pulls, a.chunk(parts), strict=True):
+        a_gradients.append(float32_product(own_pull.T, x * mask))
+        if x_gradient is not None:
+            x_gradient.addcmul_(torch.mm(own_pull, own_a), mask)
+    return torch.cat(a_gradients)
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -49,7 +75,11 @@ class _LoraLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, low_rank: LowRank
     ) -> Tensor:
         narrow_a, blocks = low_rank.cast or cast_together([low_rank], x.dtype)[0]
-        low = torch.mm(x, narrow_a.T)
+        ctx.dropout = dropout = low_rank.dropout
+        if dropout:
+            low = dropped_low(x, narrow_a, draw_masks(x, low_rank.placement.shape[1], *dropout), dropout.probability)
+        else:
+            low = torch.mm(x, narrow_a.T)
         y = torch.mm(low, blocks.T) if bias is None else torch.addmm(bias, low, blocks.T)
         ctx.save_for_backward(x, low, weight, narrow_a, blocks, low_rank.placement)
         return y.addmm_(x, weight.T)
@@ -59,10 +89,15 @@ class _LoraLinear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, low, weight, narrow_a, blocks, placement = ctx.saved_tensors
         pull = torch.mm(upstream, blocks)
-        x_gradient = torch.mm(pull, narrow_a).addmm_(upstream, weight) if ctx.needs_input_grad[0] else None
+        if ctx.dropout:
+            x_gradient = torch.mm(upstream, weight) if ctx.needs_input_grad[0] else None
+            a_gradient = _dropped_gradients(x, narrow_a, pull, placement.shape[1], ctx.dropout, x_gradient)
+        else:
+            x_gradient = torch.mm(pull, narrow_a).addmm_(upstream, weight) if ctx.needs_input_grad[0] else None
+            a_gradient = float32_product(pull.T, x)
         by_part = float32_product(upstream.T, low).unflatten(1, (placement.shape[1], -1)).mul_(placement)
         b_gradient = by_part.sum(1) if placement.shape[1] > 1 else by_part[:, 0]
-        return x_gradient, None, None, float32_product(pull.T, x), b_gradient, None
+        return x_gradient, None, None, a_gradient, b_gradient, None
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank) -> Tensor:

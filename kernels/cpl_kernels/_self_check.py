@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _torch_attention, _torch_decoding, _torch_layers, _torch_pairs, _torch_rows
+from ._dropout import Dropout
 from ._listing import NARROW_QUERIES, WIDE_QUERIES, Listing
 from ._lora import LowRank
 from ._pairs import Pairs
@@ -126,7 +127,8 @@ def lora(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
     placement = torch.eye(2, device=device).repeat_interleave(48, 0)[:, :, None] / 8
 
     def run(backend: ModuleType, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Sequence[Tensor]:
-        return [backend.lora_linear(x, weight, None, LowRank(a, b, placement))]
+        dropouts = None, Dropout(0.25, torch.tensor(0, device="cpu"))
+        return [backend.lora_linear(x, weight, None, LowRank(a, b, placement, None, own)) for own in dropouts]
 
     x, weight, a, b = _noises([(37, 64), (96, 64), (32, 64), (96, 16)], device, dtype)
     inputs = [x, weight, a.float(), b.float()]

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._cpu_products import linear
-from ._lora import LowRank, block_matrix
+from ._dropout import draw_masks, traceable_masks
+from ._lora import LowRank, block_matrix, dropped_low
 
 
 def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -30,5 +31,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank) -> Tensor:
-    a, b, placement, _ = low_rank
-    return linear(x, weight, bias).addmm_(x @ a.to(x.dtype).T, block_matrix(b, placement).to(x.dtype).T)
+    a, b, placement, _, dropout = low_rank
+    y = linear(x, weight, bias)
+    if dropout:
+        draw = traceable_masks if torch.compiler.is_compiling() else draw_masks
+        low = dropped_low(x, a.to(x.dtype), draw(x.detach(), placement.shape[1], *dropout), dropout.probability)
+    else:
+        low = x @ a.to(x.dtype).T
+    return y.addmm_(low, block_matrix(b, placement).to(x.dtype).T)

@@ -11,6 +11,7 @@ from ._arguments import Backend as Backend
 from ._cpu_products import can_pack as can_pack
 from ._cpu_products import linear as linear
 from ._cpu_products import pack_weight as pack_weight
+from ._dropout import Dropout as Dropout
 from ._listing import Listing as Listing
 from ._lora import LowRank as LowRank
 from ._lora import block_matrix as block_matrix

@@ -87,6 +87,7 @@ def test_an_adapter_for_another_model_is_refused(tiny, cpl, tmp_path, other):
         {"rank_pattern": {"q_proj": 2}},
         {"alpha_pattern": {"q_proj": 2}},
         {"init_lora_weights": "pissa"},
+        {"lora_dropout": 1.5},
         {"peft_type": "IA3"},
         {"an_option_from_the_future": 1},
     ],

@@ -30,8 +30,8 @@ def _check(stage: Stage, seen: set[str]) -> None:
     options, values = stage.options(), stage.values
     for language in options.given(Languages).values():
         language_code(language)
-    if values.get("tensorboard"):
-        require_extra("--tensorboard", "tensorboard", "tensorboard")
+    for logger in filter(values.get, ("tensorboard", "wandb")):
+        require_extra(f"--{logger}", logger, logger)
     model = {key: value for key, value in options.given(ModelFiles).items() if is_at_hand(value)}
     if "model" in model and is_new(model):
         Model(**model, device="cpu")
