@@ -5,6 +5,7 @@ from typing import Any
 
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.prose import Prose
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.decoding.generator import Generator
 from cplcore.decoding.settings import DecodeSettings
@@ -32,12 +33,14 @@ class Translator:
         self._generator = Generator(own, settings.part(DecodeSettings))
         own.loaded.check_kernels()
 
-    def translate(self, sentences: Sequence[str], *, condition: Condition = "ctx") -> list[str]:
-        """The translations of one document's sentences."""
-        return self.translate_documents([sentences], condition=condition)[0]
+    def translate(
+        self, sentences: Sequence[str], *, condition: Condition = "ctx", split_sentences: bool = False
+    ) -> list[str]:
+        """The translations of one document's sentences, or with `split_sentences` of its pieces of prose."""
+        return self.translate_documents([sentences], condition=condition, split_sentences=split_sentences)[0]
 
     def translate_documents(
-        self, documents: Sequence[Sequence[str]], *, condition: Condition = "ctx"
+        self, documents: Sequence[Sequence[str]], *, condition: Condition = "ctx", split_sentences: bool = False
     ) -> list[list[str]]:
         """As `translate`, for many documents in shared batches."""
         if any(isinstance(document, str) for document in documents):
@@ -46,5 +49,10 @@ class Translator:
             raise ValueError(f"condition must be 'sent' or 'ctx', not {condition!r}")
         segments = (Segment(str(number), src, None) for number, document in enumerate(documents) for src in document)
         in_memory = Journal(None, self._generator.model.ranks, shown=False)
-        outputs = iter(self._generator.translate(place_in_documents(segments), condition, in_memory))
-        return [[next(outputs).text for _ in document] for document in documents]
+        placed = place_in_documents(segments)
+        prose = Prose(placed, self._generator.model.prompting.direction) if split_sentences else None
+        texts = [
+            own.text for own in self._generator.translate(prose.sentences if prose else placed, condition, in_memory)
+        ]
+        outputs = iter(prose.joined(texts) if prose else texts)
+        return [[next(outputs) for _ in document] for document in documents]

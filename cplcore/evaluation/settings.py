@@ -117,6 +117,7 @@ class TranslateSettings(DecodeSettings, QualitySettings):
     rerank: Literal["prob", "qe"] | None = option(
         None, "translate under both conditions, and keep the likelier output or the one that --qe-metric prefers"
     )
+    split_sentences: bool = option(False, "take ordinary prose: translate by sentences, and give the paragraphs back")
 
     def _check(self) -> None:
         if self.rerank and self.condition:

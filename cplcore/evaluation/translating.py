@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.prose import Prose, as_running_text, is_text_file
 from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
@@ -14,7 +15,7 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.settings import StrPath
-from cplcore.runtime.text import read_lines
+from cplcore.runtime.text import one_line, read_lines
 
 
 def journal_folder(out: Path) -> Path:
@@ -51,6 +52,19 @@ def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, jou
     return chosen(texts, by_probability(model, corpus, texts, journal)) if settings.rerank else texts[conditions[-1]]
 
 
+def _by_sentences(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
+    usual = model.prompting.direction
+    prose = Prose(as_running_text(corpus, usual) if is_text_file(corpus) else corpus, usual)
+    sentences = corpus.with_sentences(prose.sentences)
+    return prose.joined(_translations(model, sentences, settings, journal) if sentences else [])
+
+
+def _lines(corpus: Corpus, texts: list[str], split_sentences: bool) -> list[str]:
+    if split_sentences and is_text_file(corpus):
+        return texts
+    return _in_place(corpus, list(map(one_line, texts)))
+
+
 def translate(model: Model, corpus: Data, *, out: StrPath | None = None, **options: Any) -> list[str]:
     """A translation of each sentence, in context where there are documents unless `condition` is "sent".
 
@@ -58,12 +72,13 @@ def translate(model: Model, corpus: Data, *, out: StrPath | None = None, **optio
     """
     settings = TranslateSettings.checked(options).with_defaults(model.prompting.languages)
     sentences = as_corpus(corpus, settings.languages)
+    work = _by_sentences if settings.split_sentences else _translations
     if out is None:
-        return _translations(model, sentences, settings, Journal(None, model.ranks))
+        return work(model, sentences, settings, Journal(None, model.ranks))
     model.ranks.require_joined()
     _require_replaceable(path := Path(out), sentences)
     journal = Journal(journal_folder(path), model.ranks)
-    texts = _translations(model, sentences, settings, journal)
-    model.ranks.on_main(lambda: write_lines(path, _in_place(sentences, texts), guarded=False))
+    texts = work(model, sentences, settings, journal)
+    model.ranks.on_main(lambda: write_lines(path, _lines(sentences, texts, settings.split_sentences), guarded=False))
     journal.discard()
     return texts
