@@ -11,7 +11,7 @@ import sentencex
 from cplcore.corpus.corpus import Corpus, Sentence, place_in_documents
 from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code, require_language
-from cplcore.corpus.wrapping import DOCUMENT_MARK, margin, unwrapped
+from cplcore.corpus.wrapping import DOCUMENT_MARK, left_margin, unwrapped
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import read_lines
 
@@ -44,7 +44,7 @@ class _Paragraph(NamedTuple):
     def of(cls, line: str, language: str) -> "_Paragraph":
         if not _LETTER.search(line) or line.strip() == DOCUMENT_MARK:
             return cls(line, [])
-        return cls(kept := margin(line), sentences_of(line.removeprefix(kept), language))
+        return cls(kept := left_margin(line), sentences_of(line.removeprefix(kept), language))
 
 
 def _known(direction: Direction) -> tuple[str, str]:

@@ -19,7 +19,7 @@ _WIDTHS = range(40, 133)  # the columns at which text is wrapped
 _FULL = 0.85  # of the widest line, which need not be the one that the wrapping program aimed at
 
 
-def margin(paragraph: str) -> str:
+def left_margin(paragraph: str) -> str:
     """What stands before its text: the indentation, and a bullet or a heading's marks."""
     return mark[0] if (mark := _MARKED.match(paragraph)) else paragraph.removesuffix(paragraph.lstrip())
 

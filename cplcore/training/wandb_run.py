@@ -11,7 +11,7 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.out_folder import OutFolder
 
 
-def wandb_record(project: str | None, earlier: dict[str, Any]) -> dict[str, str]:
+def wandb_record(project: str | None, earlier: dict[str, Any]) -> dict[str, Any]:
     """For run.json. The id outlasts a part of the run that is not logged."""
     run_id = earlier.get("wandb_run") or (project and secrets.token_hex(6))
     return {"wandb_run": run_id} if run_id else {}

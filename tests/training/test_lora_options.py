@@ -1,7 +1,6 @@
 """--lora-dropout and --lora-targets, against peft in float64."""
 
 import json
-from contextlib import nullcontext
 from itertools import combinations
 
 import pytest
@@ -11,10 +10,10 @@ from safetensors.torch import load_file
 from cpl_kernels._dropout import draw_masks
 from cplcore import Model, train
 from cplcore.model.adapter import peft_tensors
-from cplcore.model.lora import lora_modules
+from cplcore.model.lora import lora_dropout, lora_modules
 from cplcore.runtime.ranks import Ranks
 from tests.commands import write_jsonl
-from tests.library import interrupted
+from tests.library import decoder_of, interrupted
 from tests.model.test_decoder import assert_logprobs_match
 from tests.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.training.runs import assert_identical, weights
@@ -70,7 +69,6 @@ class MaskedOracle(Oracle):
         (["q_proj", "v_proj", "up_proj"], {"backend": "torch", "activation_checkpointing": True}),
         pytest.param("all-linear", {"backend": "triton", "activation_checkpointing": True}, marks=INTERPRETED),
         pytest.param(r".*\.(0\.mlp\.down|1\.self_attn\.[kv])_proj", {"backend": "triton"}, marks=INTERPRETED),
-        pytest.param("all-linear", {"compile": True}, marks=pytest.mark.slow),
         pytest.param("all-linear", {"backend": "triton", "device": "cuda"}, marks=pytest.mark.gpu),
     ],
     ids=str,
@@ -80,11 +78,7 @@ def test_gradients_equal_pefts_under_the_same_masks(tiny, tmp_path, targets, opt
     data, ranks = write_jsonl(tmp_path / "pairs.jsonl", PAIRS), Ranks(options.get("device", "cpu"))
     usual = {"objective": "cpl", "dtype": "float32", "max_grad_norm": 1e9, "lora_dropout": P}
     trainer, step = first_step(tiny(), adapter, ranks, data, **usual | options)
-    if options.get("compile"):  # other masks need no other graph
-        torch.compiler.reset()
-        trainer.launch(trainer.prepare(step.groups, 7))
-    with torch.compiler.set_stance("fail_on_recompile") if options.get("compile") else nullcontext():
-        line, (masks,) = launch_with_masks(trainer, step)
+    line, (masks,) = launch_with_masks(trainer, step)
 
     oracle = MaskedOracle(tiny(), adapter, torch.float64)
     oracle.use(step, masks)
@@ -96,6 +90,14 @@ def test_gradients_equal_pefts_under_the_same_masks(tiny, tmp_path, targets, opt
     assert line["loss"] == pytest.approx(loss.item(), rel=2e-6) and ours.keys() == expected.keys()
     for name, gradient in expected.items():
         assert (ours[name].cpu() - gradient).norm() < 2e-5 * gradient.norm(), name
+
+
+def test_one_compiled_graph_serves_all_masks(tiny, tmp_path):
+    model, x = decoder_of(tiny(), write_peft_adapter(tiny(), tmp_path)), torch.randn(5, 32)
+    compiled = torch.compile(lambda projection: projection(x, "torch"), fullgraph=True, backend="aot_eager")
+    for step, stance in enumerate(["default", "fail_on_recompile"]):
+        with lora_dropout(model, P, 0, (step,)), torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(model.layers[step].qkv), model.layers[step].qkv(x, "torch"))
 
 
 def test_masks_drop_their_share_and_are_independent(tiny, tmp_path):
