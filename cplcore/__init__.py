@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which take `X as X` for an e
     from cplcore.preference.selecting import select as select
     from cplcore.runtime.errors import UserError as UserError
     from cplcore.training.loop import train as train
+    from cplcore.training.rounds import train_rounds as train_rounds
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ _MODULES = {
     "select": "preference.selecting",
     "UserError": "runtime.errors",
     "train": "training.loop",
+    "train_rounds": "training.rounds",
 }
 __all__ = sorted(_MODULES)
 

@@ -33,6 +33,7 @@ def _with_fields(segment: Segment) -> str:
 
 def _write_split(corpora: list[CorpusFiles], options: CorpusOptions, out: Path) -> None:
     sizes = {"sft": options.sft_sentences, "preference": options.preference_docs, "test": options.test_docs}
+    sizes |= {"validation": options.validation_docs} if options.validation_docs else {}
     splits, counts = split_corpora(corpora, sizes), {name: CorpusCounts() for name in sizes}
     with LockedFolder(options, "corpus", Ranks()) as folder:
         folder.claim([f"{name}.jsonl" for name in splits])

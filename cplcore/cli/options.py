@@ -12,31 +12,37 @@ from cplcore.model.settings import ModelFiles, ModelSettings
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.settings import Count, File, Files, Names, Settings, Texts, option
-from cplcore.training.settings import TrainSettings
+from cplcore.training.settings import RoundSettings, TrainAndTranslateSettings
 
 
-class _HeldOutFiles(Settings):
+class _HeldOutFiles(SeveralCorpora):
     """Validation"""
 
-    valid_data: File | None = option(None, "held-out data of the same kind as --data")
-    valid_ref: File | None = option(None, "as --ref, for --valid-data")
-    valid_docs: File | None = option(None, "as --docs, for --valid-data")
+    valid_corpus: File | None = option(None, "a held-out corpus to translate, and score by --valid-metric")
+    valid_ref: File | None = option(None, "as --ref, for the held-out corpus")
+    valid_docs: File | None = option(None, "as --docs, for the held-out corpus")
+
+    def held_out(self, path: Path, is_corpus: bool = True) -> CorpusFiles:
+        files = self.corpora()[0] if len(self.directions) == 1 else self
+        ref, docs = (self.valid_ref, self.valid_docs) if is_corpus else (None, None)
+        return files.part(CorpusFiles, data=path, ref=ref, docs=docs)
 
 
-class TrainOptions(TrainSettings, _HeldOutFiles, ModelSettings, SeveralCorpora):
+class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
 
     data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
+    valid_data: File | None = option(None, "held-out data of the same kind as --data, for the loss")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
 
     listed_in_release_1 = "data"
 
     def _check(self) -> None:
         self.require("model")
-        self.check_against(len(self.corpora()), bool(self.valid_data), self.dtype)
-        if (self.valid_ref or self.valid_docs) and not (self.valid_data and self.objective == "sft"):
-            raise UserError("--valid-ref and --valid-docs go with --valid-data and --objective sft")
+        self.check_against(len(self.corpora()), bool(self.valid_data), bool(self.valid_corpus), self.dtype)
+        if (self.valid_ref or self.valid_docs) and not (self.valid_corpus or (self.valid_data and self.objective == "sft")):
+            raise UserError("--valid-ref and --valid-docs go with --valid-corpus, or with --valid-data and --objective sft")
         if (self.ref or self.docs) and self.objective != "sft":
             raise UserError("--ref and --docs go with --objective sft")
         if self.objective == "lm" and (self.directions or self.both_directions):
@@ -55,6 +61,17 @@ class SampleOptions(SampleSettings, SelectSettings, ModelSettings, SeveralCorpor
             self.require("model", "data")
         elif self.model or self.adapter or self.data:
             raise UserError("--candidates selects again from a file; leave out --model, --adapter and --data")
+
+
+class RoundsOptions(RoundSettings, ModelSettings, _HeldOutFiles):
+    """Sample from the newest adapter, select and train, several times, and keep the round that validates best."""
+
+    out: File = option(..., "folder for each round, and for the adapter that is kept")
+    metric: str = option(DEFAULT_RANKING, "what ranks the candidates: a metric, or your own as MODULE:FUNCTION")
+    valid_metric: str = option("chrf", "what picks the round to keep")
+
+    def _check(self) -> None:
+        self.require("model", "data", "valid_corpus")
 
 
 class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
@@ -107,9 +124,10 @@ class CorpusOptions(SeveralCorpora):
     sft_sentences: Count = option(20_000, "the SFT split takes documents until it has this many sentences", ge=0)
     preference_docs: Count = option(150, "documents in the preference split", ge=0)
     test_docs: Count = option(150, "documents in the test split", ge=0)
+    validation_docs: Count = option(0, "documents after those, for validation.jsonl", ge=0)
 
     def _check(self) -> None:
-        if not self.out and self.model_fields_set & {"sft_sentences", "preference_docs", "test_docs"}:
+        if not self.out and self.model_fields_set & {"sft_sentences", "preference_docs", "test_docs", "validation_docs"}:
             raise UserError("--out is required for a split")
 
 
@@ -149,6 +167,7 @@ class Verb(NamedTuple):
 VERBS = {
     "train": Verb(TrainOptions, "train", "objective model adapter data src_lang tgt_lang out"),
     "sample": Verb(SampleOptions, "sample", "model adapter data metric out"),
+    "rounds": Verb(RoundsOptions, "rounds", "model adapter data valid_corpus rounds metric valid_metric out"),
     "eval": Verb(EvalOptions, "evaluate", "model adapter hyp data metrics out"),
     "translate": Verb(TranslateOptions, "translate", "model adapter data src_lang tgt_lang out"),
     "corpus": Verb(CorpusOptions, "corpus", "data ref src_lang tgt_lang out", positional="data"),

@@ -12,7 +12,7 @@ from cplcore.training.forecast import forecast
 from cplcore.training.loop import train
 from cplcore.training.plan import make_plan, with_run_defaults
 from cplcore.training.resuming import finished_result
-from cplcore.training.settings import TrainSettings
+from cplcore.training.settings import TrainAndTranslateSettings, TrainSettings
 
 
 def _dry_run(options: TrainOptions, sources: list[CorpusFiles], held_out: CorpusFiles | None) -> None:
@@ -25,16 +25,14 @@ def _dry_run(options: TrainOptions, sources: list[CorpusFiles], held_out: Corpus
 
 
 def run(options: TrainOptions) -> None:
-    sources, held_out = options.corpora(), None
-    if options.valid_data:
-        files = sources[0] if len(options.directions) == 1 else options
-        held_out = files.part(CorpusFiles, data=options.valid_data, ref=options.valid_ref, docs=options.valid_docs)
+    sources, valid_corpus = options.corpora(), options.valid_corpus and options.held_out(options.valid_corpus)
+    held_out = options.valid_data and options.held_out(options.valid_data, is_corpus=not valid_corpus)
     if options.dry_run:
         return _dry_run(options, sources, held_out) if os.environ.get("RANK", "0") == "0" else None
     with join_ranks(options.device, sharded=not options.lora_rank) as ranks:
         out, model = LockedFolder(options, "train", ranks), open_model(options, ranks)
         try:
-            train(model, *sources, valid_data=held_out, out=out, **options.given(TrainSettings))
+            train(model, *sources, valid_data=held_out, valid_corpus=valid_corpus, out=out, **options.given(TrainAndTranslateSettings))
         except Interrupted:
             if not out.on_main(finished_result):  # else the command has done all that it was asked
                 raise

@@ -1,5 +1,7 @@
 """The one decoder that a rank holds, in the state that its next use needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -24,6 +26,7 @@ class LoadedDecoder:
         self.source, self.settings, self.ranks, self.keep_loaded = source, settings, ranks, keep_loaded
         self.dtype = pick_dtype(settings.dtype, ranks.device)
         self.adapter: Adapter | None = None
+        self._in_training: Decoder | None = None
         self.kernels = Kernels.all_on(settings.backend)
         self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=ranks))
         self._resident = self._take_resident()
@@ -74,6 +77,8 @@ class LoadedDecoder:
 
     def for_inference(self) -> Decoder:
         """In float32 the adapter is merged, which is faster, until another is wanted or training begins."""
+        if self._in_training:
+            return self._in_training
         resident = self._resident
         if resident.decoder and self.adapter and self.adapter is resident.ready_with:
             return resident.decoder
@@ -84,6 +89,15 @@ class LoadedDecoder:
                 merge_lora(decoder)
         resident.ready_with = self.adapter
         return decoder
+
+    @contextmanager
+    def as_it_is_trained(self, decoder: Decoder) -> Iterator[None]:
+        """Inference takes a trainer's decoder, and neither merges nor replaces its adapter."""
+        self._in_training = decoder
+        try:
+            yield
+        finally:
+            self._in_training = None
 
     def unload(self) -> None:
         self._resident.unload()

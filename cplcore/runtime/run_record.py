@@ -53,7 +53,7 @@ def names_by_record(folder: Path) -> Collection[str]:
     match record.get("command"):
         case "train":
             return TRAINING_OUTPUTS
-        case "export":
+        case "export" | "rounds":
             return record.get("files", ())
         case _ if (folder / LEDGER_FILE).exists():
             return ()

@@ -31,7 +31,7 @@ KEPT = 2  # so that a damaged newest one still leaves one to resume from
 @dataclass
 class Progress:
     step: int = 0
-    best_loss: float | None = None
+    best_loss: float | None = None  # or what stands for it: a validation metric, with the sign of a loss
     best_step: int | None = None
     validations_since_best: int = 0
 

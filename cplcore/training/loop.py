@@ -3,6 +3,7 @@
 import signal
 import time
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.corpus import Data
+from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.runtime.errors import Interrupted, UserError, log, out_of_memory_advice, require_extra
 from cplcore.runtime.out_folder import Out, OutFolder
@@ -26,10 +28,11 @@ from cplcore.training.profiling import profiled
 from cplcore.training.reference import reference_logprobs
 from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume, with_dropout_as_begun
 from cplcore.training.schedule import endless_steps, learning_rate
-from cplcore.training.settings import TrainSettings
+from cplcore.training.settings import TrainAndTranslateSettings, TrainSettings, TranslatingSettings
 from cplcore.training.step_log import StepLog
 from cplcore.training.trained_weights import TrainedWeights, adopt_result
 from cplcore.training.trainer import Trainer, build_trainer
+from cplcore.training.translated_validation import TranslatedValidation
 from cplcore.training.wandb_run import wandb_record, wandb_run
 
 StepFigures = dict[str, float]
@@ -38,10 +41,15 @@ StepFigures = dict[str, float]
 def _validate(
     trainer: Trainer, plan: Plan, progress: Progress, weights: TrainedWeights, out: Path | None
 ) -> StepFigures:
-    figures = trainer.validate(plan.validation)
+    """The translations' score, where there is one, says which step is best, and else the loss does."""
+    figures = trainer.validate(plan.validation) if plan.validation else {}
+    if plan.translated:
+        with weights.model.loaded.as_it_is_trained(weights.decoder):
+            figures |= plan.translated.figures()
+    cost = plan.translated.cost(figures) if plan.translated else figures["loss"]
     progress.validations_since_best += 1
-    if progress.best_loss is None or figures["loss"] < progress.best_loss:
-        progress.best_loss, progress.best_step, progress.validations_since_best = figures["loss"], progress.step, 0
+    if progress.best_loss is None or cost < progress.best_loss:
+        progress.best_loss, progress.best_step, progress.validations_since_best = cost, progress.step, 0
         if out:
             weights.save(out / "best")
     return {f"valid/{name}": value for name, value in figures.items()}
@@ -73,11 +81,11 @@ def _run_steps(
             figures, stop_requested = trainer.finish(step, launched, lr)
             figures |= trainer.rates(figures, time.perf_counter() - started)
 
-            if plan.validation and (progress.step % settings.valid_every == 0 or not upcoming):
+            if (plan.validation or plan.translated) and (progress.step % settings.valid_every == 0 or not upcoming):
                 figures |= _validate(trainer, plan, progress, weights, out)
             step_log.write(progress.step, figures)
             if settings.patience and progress.validations_since_best >= settings.patience:
-                log.info("stopping early: the validation loss was lowest at step %d", progress.best_step)
+                log.info("stopping early: validation was best at step %d", progress.best_step)
                 break
             if checkpoints and (stop_requested or (settings.save_every and progress.step % settings.save_every == 0)):
                 step_log.sync()
@@ -110,6 +118,8 @@ def train(
     data: Data,
     *more_data: Data,
     valid_data: Data | None = None,
+    valid_corpus: Data | None = None,
+    valid_metric: MetricChoice | None = None,
     loss: str | PairLoss = "cpo",
     out: Out = None,
     **options: Any,
@@ -120,19 +130,26 @@ def train(
     `out`, the result and checkpoints are written to that folder, and a call that was stopped resumes.
     """
     own_loss = loss if callable(loss) else None
-    settings = with_run_defaults(TrainSettings.checked(options if own_loss else options | {"loss": loss}), model)
+    if valid_corpus is not None or valid_metric:
+        options["valid_metric"] = metric_name(valid_metric := valid_metric or "chrf")
+    asked = TrainAndTranslateSettings.checked(options if own_loss else options | {"loss": loss})
+    settings = with_run_defaults(asked.part(TrainSettings), model)
     sources = [as_training_data(source) for source in (data, *more_data)]
     held_out = None if valid_data is None else as_training_data(valid_data)
-    settings.check_against(len(sources), held_out is not None, model.settings.dtype)
+    settings.check_against(len(sources), held_out is not None, valid_corpus is not None, model.settings.dtype)
     _require_out_and_group(settings, model.ranks, out is not None)
     if own_loss and not settings.on_pairs:
         raise UserError("a loss of your own goes with the objectives cpo and cpl")
+    translated, to_translate = None, held_out if valid_corpus is None else valid_corpus
+    if valid_metric and to_translate is not None:
+        translated = TranslatedValidation(model, to_translate, valid_metric, asked.part(TranslatingSettings))
 
     with OutFolder.of(out, "train", model.ranks) as folder, ExitStack() as held:
         if "lora_dropout" not in options:
             settings = with_dropout_as_begun(settings, folder)
         with stopwatch.loading():
             plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
+        plan = replace(plan, translated=translated)
         run = claim_for_run(folder, model, plan, settings, own_loss)
         if finished := folder.on_main(finished_result):
             log.info("%s is already finished", folder.path)

@@ -14,6 +14,7 @@ from cplcore.training.groups import Group, fingerprint
 from cplcore.training.losses import LOSSES
 from cplcore.training.schedule import steps_per_epoch
 from cplcore.training.settings import LORA_TARGETS, TrainSettings
+from cplcore.training.translated_validation import TranslatedValidation
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     steps: int
     warmup: float
     dropped: int = 0  # examples that were too long
+    translated: TranslatedValidation | None = None
 
     @property
     def directions(self) -> set[Direction]:

@@ -1,6 +1,6 @@
 """Whether a folder holds this very run, begun or finished."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,10 @@ from cplcore.training.settings import TrainSettings
 
 # These may be moved or renamed between the parts of a run: it is their contents that are compared.
 _COMPARED_BY_CONTENTS = {"model", "adapter"}
+_BEHIND_INPUT = {
+    "identity": "--model (its config, weights, tokenizer or template)",
+    "valid_corpus": "--valid-corpus (or of the settings that translate and score it)",
+}
 
 
 def finished_result(out: Path) -> Path | None:
@@ -53,17 +57,18 @@ def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan
     return plan_with(False)  # for another run's folder, to be refused with the cause
 
 
-def _require_same_run(out: Path, run: dict[str, Any], earlier: dict[str, Any]) -> None:
+def require_same_run(out: Path, run: dict[str, Any], earlier: dict[str, Any], free: Set[str] = frozenset()) -> None:
+    """But for the settings that are `free` to change."""
     way_out = "repeat that command to resume it, or choose another --out"
     # A setting that came after the run began has a default that does what was done then.
     fields = TrainSettings.model_fields | PromptSettings.model_fields
     then = {name: field.default for name, field in fields.items()} | earlier["settings"]
     for name, value in run["settings"].items():
-        if name not in EXECUTION_SETTINGS | _COMPARED_BY_CONTENTS and then.get(name) != value:
+        if name not in EXECUTION_SETTINGS | _COMPARED_BY_CONTENTS | free and then.get(name) != value:
             raise UserError(f"{out} holds a run with {flag(name)} {then.get(name)}, not {value}; {way_out}")
     for name, value in run["inputs"].items():
         if earlier["inputs"].get(name, value) != value:  # release 1 has no `identity`
-            what = "--model (its config, weights, tokenizer or template)" if name == "identity" else flag(name)
+            what = _BEHIND_INPUT.get(name, flag(name))
             raise UserError(f"{out} holds a run with other contents of {what}; {way_out}")
 
 
@@ -72,6 +77,8 @@ def claim_for_run(
 ) -> dict[str, Any]:
     """Refuses ranks that differ, and another run's folder. Returns what run.json is to say of this run."""
     inputs = model.fingerprints | plan.fingerprints | {"identity": model.identity}
+    if plan.translated:
+        inputs["valid_corpus"] = plan.translated.fingerprint
     model.ranks.require_same([("--model" if name == "identity" else flag(name), own) for name, own in inputs.items()])
     described = settings.model_dump(mode="json") | model.described | {"dtype": dtype_name(model.loaded.dtype)}
     if own_loss:
@@ -84,5 +91,5 @@ def claim_for_run(
         start = Path(model.adapter.name if model.adapter else model.source.name)
         if start == finished_result(folder.path):
             raise UserError(f"the model already has the result of {folder.path}; to go on, choose another --out")
-        _require_same_run(folder.path, run, folder.earlier)
+        require_same_run(folder.path, run, folder.earlier)
     return run

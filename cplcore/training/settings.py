@@ -1,9 +1,12 @@
 """What a training run does."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import field_validator
 
+from cplcore.decoding.settings import DecodeSettings
+from cplcore.evaluation.settings import MetricSettings
+from cplcore.preference.settings import SampleSettings, SelectSettings
 from cplcore.prompts.settings import CONDITIONS, ConditionSettings
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import Count, Factor, Names, Numbers, PresetSettings, Settings, option
@@ -75,7 +78,8 @@ class ValidationSettings(Settings):
     """Validation"""
 
     valid_every: Count = option(50, "steps between validations; the last step is validated too", ge=1)
-    patience: Count | None = option(None, "stop after this many validations without a lower loss", ge=1)
+    patience: Count | None = option(None, "stop after this many validations without a better one", ge=1)
+    valid_metric: str | None = option(None, "also validate by translating, and scoring with this (default with --valid-corpus: chrf)")
 
 
 class PassSettings(Settings):
@@ -119,12 +123,44 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
         if self.objective == "cpl" and self.condition in CONDITIONS:
             raise UserError("--objective cpl trains both conditions; for one, use --objective cpo")
 
-    def check_against(self, sources: int, validates: bool, dtype: str) -> None:
+    def check_against(self, sources: int, has_valid_data: bool, has_valid_corpus: bool, dtype: str) -> None:
         if dtype == "float16":
             raise UserError("--dtype float16 would need loss scaling; train in bfloat16 or float32")
-        if self.patience and not validates:
-            raise UserError("--patience needs --valid-data")
+        if self.patience and not (has_valid_data or has_valid_corpus):
+            raise UserError("--patience needs --valid-data or --valid-corpus")
+        if self.valid_metric and not (has_valid_corpus or (has_valid_data and self.objective == "sft")):
+            raise UserError("--valid-metric needs a corpus to translate: --valid-corpus, or in SFT --valid-data")
+        if (self.valid_metric or has_valid_corpus) and not self.lora_rank:
+            raise UserError("sharded weights cannot translate, so with --lora-rank 0 validate by --valid-data alone")
         if self.mix and len(self.mix) != sources:
             raise UserError("--mix needs one share for each --data file")
         if self.mix and self.mix_temperature:
             raise UserError("give --mix or --mix-temperature, not both")
+
+
+class TranslatingSettings(DecodeSettings, MetricSettings):
+    """Validation"""
+
+
+class TrainAndTranslateSettings(TrainSettings, TranslatingSettings):
+    pass
+
+
+class RoundSettings(StepSettings, LossSettings, PassSettings, SampleSettings, SelectSettings, MetricSettings):
+    """Rounds"""
+
+    rounds: int = option(3, "how often to sample, select and train", ge=1, le=1000)
+    patience: Count | None = option(None, "stop after this many rounds without a better one", ge=1)
+    objective: Literal["cpo", "cpl"] = option("cpl", "cpo takes the pairs within a condition, cpl all")
+
+    @property
+    def of_training(self) -> dict[str, Any]:
+        names = self.model_fields_set & TrainSettings.model_fields.keys() - {"patience", "valid_metric"}
+        return {name: getattr(self, name) for name in (*names, "objective")}
+
+    def _check(self) -> None:
+        TrainSettings.checked(self.of_training)
+        if not self.lora_rank:
+            raise UserError("rounds go from one adapter to the next, so --lora-rank cannot be 0")
+        if self.mix:
+            raise UserError("a round has one pairs file, so --mix does not apply; --mix-temperature does")

@@ -109,6 +109,24 @@ def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
+def rounds_of(folder: Path) -> list[dict[str, Any]]:
+    return read_json_object(folder / RECORD_FILE)["rounds"]
+
+
+def round_tables(folders: Mapping[str, Path]) -> list[Table]:
+    tables = []
+    for label, folder in folders.items():
+        record = read_json_object(folder / RECORD_FILE)
+        keys = record["settings"]["valid_metric"], "length_ratio"
+        rows: list[list[Cell]] = [
+            [str(own["round"]), *(Number(own[key], 2) for key in keys), "kept" * (own["round"] == record["kept_round"])]
+            for own in record["rounds"]
+        ]
+        header, note = ["round", keys[0], "length ratio", ""], "Means over the conditions. Round 0 is the start."
+        tables.append(Table(f"Validation of {label}", header, rows, note))
+    return tables
+
+
 def time_table(folders: Mapping[str, Path]) -> Table:
     recorded = {label: optional_json_object(folder / RECORD_FILE).get("seconds") for label, folder in folders.items()}
     seconds = {label: [own["loading"], own["work"], sum(own.values())] for label, own in recorded.items() if own}

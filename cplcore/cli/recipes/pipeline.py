@@ -14,6 +14,8 @@ from cplcore.cli.recipes.background import (
     pair_tables,
     published_by_direction,
     published_figures,
+    round_tables,
+    rounds_of,
     time_table,
     training_charts,
 )
@@ -79,14 +81,25 @@ def _evaluation(stages: list[Stage], system: str) -> Evaluation:
     return joined_evaluation(parts) if len(parts) > 1 else parts.popitem()[1]
 
 
+def _folders(stages: list[Stage], verb: str) -> dict[str, Path]:
+    """That a verb wrote: as a stage, or in one's rounds."""
+    folders = {}
+    for stage in stages:
+        if stage.command == verb:
+            folders[stage.label] = stage.folder
+        for own in rounds_of(stage.folder)[1:] if stage.command == "rounds" else ():
+            folders[f"{stage.label} {own['round']}"] = stage.folder / f"round-{own['round']}" / verb
+    return folders
+
+
 def _report(recipe: RecipeFile, stages: list[Stage], systems: list[str], note: str, times: Table) -> Report:
-    training, samples = ({s.label: s.folder for s in stages if s.command == verb} for verb in ("train", "sample"))
+    training, samples = (_folders(stages, verb) for verb in ("train", "sample"))
     evaluations = {system: _evaluation(stages, system) for system in systems}
     baselines = [stage.system for stage in stages if stage.is_baseline and stage.command == "eval"]
     runs = list(dict.fromkeys(stage.direction for stage in stages if stage.direction))
     directions = next((own.directions for own in evaluations.values() if len(own.directions) > 1), runs)
     background = Background(
-        [*pair_tables(samples), times],
+        [*round_tables({s.label: s.folder for s in stages if s.command == "rounds"}), *pair_tables(samples), times],
         training_charts(training),
         note,
         published_figures(recipe, systems, directions),

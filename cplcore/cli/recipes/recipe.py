@@ -10,12 +10,15 @@ from cplcore.cli.options import VERBS
 from cplcore.cli.parsing import checked_table
 from cplcore.cli.recipes.recipe_file import SHIPPED, Assignment, Assignments, RecipeFile
 from cplcore.corpus.languages import language_code
+from cplcore.corpus.settings import Languages
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import File, Settings
+from cplcore.training.settings import TrainSettings, TranslatingSettings
 
-STAGE_COMMANDS = ("corpus", "train", "sample", "eval", "export")
+STAGE_COMMANDS = ("corpus", "train", "sample", "rounds", "eval", "export")
 _OWN_KEYS = {"command": str, "system": str, "baseline": bool}
 _FOLDER_OR_HUB_NAME = ("model", "adapter")
+_ONLY_TO_TRANSLATE = TranslatingSettings.model_fields.keys() - {*TrainSettings.model_fields, *Languages.model_fields}
 
 
 @dataclass
@@ -43,6 +46,8 @@ class Stage:
         options = self.options()
         if self.command == "eval":
             return [*options.metrics, *([options.qe_metric] if "qe" in options.rerank else [])]
+        if self.command in ("train", "rounds"):
+            return [*filter(None, (options.valid_metric, getattr(options, "metric", None)))]
         uses_one = self.command == "sample" and ("metric" in self.values or not options.candidates)
         return [options.metric] if uses_one else []
 
@@ -105,6 +110,8 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
         "sft",
     ):  # so that `--set loss=dpo` finds the pairs' stages
         inherited -= {"loss", "target_margin"}
+    if stage.command == "train" and not {*own, *recipe.common} & {"valid_corpus", "valid_metric"}:
+        inherited -= _ONLY_TO_TRANSLATE  # or a change of them would have it trained again
     settings = {key: setting for key, setting in recipe.common.items() if key in inherited}
     settings |= {key: setting for key, setting in own.items() if key not in _OWN_KEYS}
     for key, setting in settings.items():

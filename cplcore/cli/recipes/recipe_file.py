@@ -12,7 +12,7 @@ EACH_DIRECTION, LANGUAGE_KEYS = "each_direction", ("src_lang", "tgt_lang", "dire
 _TOP = {"note": str, "published": str, EACH_DIRECTION: list}
 _SECTIONS = {"extends": str, **_TOP, "files": dict, "common": dict, "stages": dict}
 _KINDS = {str: "string", list: "list", dict: "table"}
-_IN_A_LANGUAGE = ("data", "ref", "docs", "valid_data", "candidates", "hyp", "adapter")
+_IN_A_LANGUAGE = ("data", "ref", "docs", "valid_data", "valid_corpus", "candidates", "hyp", "adapter")
 
 
 class Assignment(NamedTuple):

@@ -1,0 +1,92 @@
+"""Rounds of sampling from the newest adapter, selecting and training. Validation picks the one to keep."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.reading import as_corpus
+from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.model.model import Model
+from cplcore.preference.candidates import sample
+from cplcore.preference.records import PAIRS_FILE
+from cplcore.preference.selecting import select
+from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
+from cplcore.runtime.errors import log
+from cplcore.runtime.files import digest
+from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.training.loop import train
+from cplcore.training.plan import with_run_defaults
+from cplcore.training.resuming import require_same_run
+from cplcore.training.settings import RoundSettings, TrainSettings, TranslatingSettings
+from cplcore.training.translated_validation import TranslatedValidation
+
+
+def _claim(folder: OutFolder, run: dict[str, Any], rounds: int) -> None:
+    """A finished run may be given more rounds, since no round depends on how many follow."""
+    folder.claim(names := ["adapter", *(f"round-{number}" for number in range(1, rounds + 1))])
+    if folder.path and folder.earlier and folder.on_main(lambda path: any(path.glob(f"round-*/sample/{PAIRS_FILE}"))):
+        require_same_run(folder.path, run, folder.earlier, free={"rounds", "patience"})
+    else:
+        folder.earlier.pop("rounds", None)
+    folder.record(**run, files=sorted({*names, *folder.earlier.get("files", ())}), rounds=folder.earlier.get("rounds", []))
+
+
+def _train_round(model: Model, corpus: Corpus, metric: MetricChoice, settings: RoundSettings, seed: int, out: Path | None) -> None:
+    sampled = out and out / "sample"
+    if sampled and model.ranks.on_main((sampled / PAIRS_FILE).is_file):
+        pairs: Data = sampled / PAIRS_FILE
+    else:
+        with OutFolder.of(sampled, "sample", model.ranks) as folder:
+            candidates = sample(model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed})
+            pairs = select(candidates, out=folder, **settings.given(SelectSettings))
+    train(model, pairs, out=out and out / "train", **settings.of_training | {"seed": seed})
+
+
+def train_rounds(
+    model: Model,
+    corpus: Data,
+    valid_corpus: Data,
+    *,
+    metric: MetricChoice = DEFAULT_RANKING,
+    valid_metric: MetricChoice = "chrf",
+    out: Out = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """`sample`, `select` and `train` with their options, `rounds` times. The model then has the best adapter.
+
+    Returns each round's validation, from round 0, which is the model as it came.
+    """
+    settings = RoundSettings.checked(options)
+    with_run_defaults(TrainSettings.checked(settings.of_training), model)  # so that a conflict shows before sampling
+    sentences = as_corpus(corpus, model.prompting.languages | settings.languages)
+    validation = TranslatedValidation(model, valid_corpus, valid_metric, settings.part(TranslatingSettings))
+    with OutFolder.of(out, "rounds", model.ranks) as folder:
+        texts = digest([(own.doc, own.src, own.ref, own.direction, own.fields) for own in sentences])
+        metrics = {"metric": metric_name(metric), "valid_metric": validation.name}
+        inputs = {"identity": model.identity, "data": texts, "valid_corpus": validation.fingerprint}
+        _claim(folder, {"settings": settings.model_dump(mode="json") | model.described | metrics, "inputs": inputs}, settings.rounds)
+        model.loaded.check_kernels()
+
+        results: list[dict[str, Any]] = folder.recorded["rounds"]
+        kept, best, least = 0, model.adapter, math.inf
+        for number in range(settings.rounds + 1):
+            if number:
+                own_folder = folder.path and folder.path / f"round-{number}"
+                _train_round(model, sentences, metric, settings, settings.seed + number - 1, own_folder)
+            if number == len(results):
+                results.append({"round": number, **validation.figures()})
+                folder.record({})
+            log.info("round %d: %s %.2f", number, validation.name, results[number][validation.name])
+            # A model that came without an adapter has none to keep.
+            if model.adapter and (not best or validation.cost(results[number]) < least):
+                kept, best, least = number, model.adapter, validation.cost(results[number])
+            if settings.patience and number - kept >= settings.patience:
+                break
+        if not kept:
+            log.warning("no round beat the adapter that they started from, so that one is kept")
+        model.use_adapter(best)
+        if folder.path:
+            model.save(folder.path / "adapter")
+        folder.record({}, kept_round=kept)
+        return [own | {"kept": own["round"] == kept} for own in results[: number + 1]]
