@@ -1,5 +1,7 @@
 """Two outputs for the same sentences: which to keep, and how far apart they are."""
 
+import math
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +17,27 @@ def defect(text: str, src: str, ref: str | None) -> str | None:
     if text.strip() == src.strip() != (ref or "").strip():
         return "copied"
     return None
+
+
+def characters(text: str) -> int:
+    """Without white space, which some scripts lack and tokenised text has more of. An accent is part of its letter."""
+    return sum(map(len, unicodedata.normalize("NFC", text).split()))
+
+
+def length_guides(sources: Sequence[str], references: Sequence[str | None]) -> tuple[str, list[int]]:
+    """What outputs are measured against, the references if there are any, and the length of each: 0 for none."""
+    lengths = [characters(text or "") for text in references]
+    return ("references", lengths) if any(lengths) else ("sources", list(map(characters, sources)))
+
+
+def ratio_to_guides(texts: Sequence[str], guides: Sequence[int]) -> float:
+    total = sum(characters(text) for text, guide in zip(texts, guides, strict=True) if guide)
+    return total / sum(guides) if any(guides) else math.nan
+
+
+def length_ratio(texts: Sequence[str], sentences: Sequence[Sentence]) -> float:
+    """The outputs' characters over their references'; over their sources' where no sentence has a reference."""
+    return ratio_to_guides(texts, length_guides([s.src for s in sentences], [s.ref for s in sentences])[1])
 
 
 def rerank(sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], scores: Sequence[ArrayLike]) -> list[bool]:
