@@ -41,8 +41,12 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     def _check(self) -> None:
         self.require("model")
         self.check_against(len(self.corpora()), bool(self.valid_data), bool(self.valid_corpus), self.dtype)
-        if (self.valid_ref or self.valid_docs) and not (self.valid_corpus or (self.valid_data and self.objective == "sft")):
-            raise UserError("--valid-ref and --valid-docs go with --valid-corpus, or with --valid-data and --objective sft")
+        if (self.valid_ref or self.valid_docs) and not (
+            self.valid_corpus or (self.valid_data and self.objective == "sft")
+        ):
+            raise UserError(
+                "--valid-ref and --valid-docs go with --valid-corpus, or with --valid-data and --objective sft"
+            )
         if (self.ref or self.docs) and self.objective != "sft":
             raise UserError("--ref and --docs go with --objective sft")
         if self.objective == "lm" and (self.directions or self.both_directions):
@@ -127,7 +131,12 @@ class CorpusOptions(SeveralCorpora):
     validation_docs: Count = option(0, "documents after those, for validation.jsonl", ge=0)
 
     def _check(self) -> None:
-        if not self.out and self.model_fields_set & {"sft_sentences", "preference_docs", "test_docs", "validation_docs"}:
+        if not self.out and self.model_fields_set & {
+            "sft_sentences",
+            "preference_docs",
+            "test_docs",
+            "validation_docs",
+        }:
             raise UserError("--out is required for a split")
 
 

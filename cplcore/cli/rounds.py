@@ -13,7 +13,10 @@ def run(options: RoundsOptions) -> None:
     assert options.valid_corpus
     with join_ranks(options.device) as ranks:
         out, model = LockedFolder(options, "rounds", ranks), open_model(options, ranks)
-        corpus, held_out = read_corpora(options.corpora(), model.prompting.languages), options.held_out(options.valid_corpus)
+        corpus, held_out = (
+            read_corpora(options.corpora(), model.prompting.languages),
+            options.held_out(options.valid_corpus),
+        )
         metrics = {"metric": options.metric, "valid_metric": options.valid_metric}
         results = train_rounds(model, corpus, held_out, out=out, **metrics, **options.given(RoundSettings))
         if ranks.is_main:

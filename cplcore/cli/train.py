@@ -32,7 +32,14 @@ def run(options: TrainOptions) -> None:
     with join_ranks(options.device, sharded=not options.lora_rank) as ranks:
         out, model = LockedFolder(options, "train", ranks), open_model(options, ranks)
         try:
-            train(model, *sources, valid_data=held_out, valid_corpus=valid_corpus, out=out, **options.given(TrainAndTranslateSettings))
+            train(
+                model,
+                *sources,
+                valid_data=held_out,
+                valid_corpus=valid_corpus,
+                out=out,
+                **options.given(TrainAndTranslateSettings),
+            )
         except Interrupted:
             if not out.on_main(finished_result):  # else the command has done all that it was asked
                 raise

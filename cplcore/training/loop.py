@@ -28,11 +28,11 @@ from cplcore.training.profiling import profiled
 from cplcore.training.reference import reference_logprobs
 from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume, with_dropout_as_begun
 from cplcore.training.schedule import endless_steps, learning_rate
-from cplcore.training.settings import TrainAndTranslateSettings, TrainSettings, TranslatingSettings
+from cplcore.training.settings import TrainAndTranslateSettings, TrainSettings
 from cplcore.training.step_log import StepLog
 from cplcore.training.trained_weights import TrainedWeights, adopt_result
 from cplcore.training.trainer import Trainer, build_trainer
-from cplcore.training.translated_validation import TranslatedValidation
+from cplcore.training.translated_validation import translated_validation
 from cplcore.training.wandb_run import wandb_record, wandb_run
 
 StepFigures = dict[str, float]
@@ -140,9 +140,7 @@ def train(
     _require_out_and_group(settings, model.ranks, out is not None)
     if own_loss and not settings.on_pairs:
         raise UserError("a loss of your own goes with the objectives cpo and cpl")
-    translated, to_translate = None, held_out if valid_corpus is None else valid_corpus
-    if valid_metric and to_translate is not None:
-        translated = TranslatedValidation(model, to_translate, valid_metric, asked.part(TranslatingSettings))
+    translated = translated_validation(model, held_out if valid_corpus is None else valid_corpus, valid_metric, asked)
 
     with OutFolder.of(out, "train", model.ranks) as folder, ExitStack() as held:
         if "lora_dropout" not in options:
@@ -165,4 +163,6 @@ def train(
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
             if LOSSES[settings.loss].has_reference:
                 trainer.reference = reference_logprobs(trainer, plan, model.journal_key, folder.path)
-            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources, plan.directions), folder.path, wandb)
+            return _run_steps(
+                trainer, plan, TrainedWeights(model, trainer, sources, plan.directions), folder.path, wandb
+            )

@@ -29,16 +29,22 @@ def _claim(folder: OutFolder, run: dict[str, Any], rounds: int) -> None:
         require_same_run(folder.path, run, folder.earlier, free={"rounds", "patience"})
     else:
         folder.earlier.pop("rounds", None)
-    folder.record(**run, files=sorted({*names, *folder.earlier.get("files", ())}), rounds=folder.earlier.get("rounds", []))
+    folder.record(
+        **run, files=sorted({*names, *folder.earlier.get("files", ())}), rounds=folder.earlier.get("rounds", [])
+    )
 
 
-def _train_round(model: Model, corpus: Corpus, metric: MetricChoice, settings: RoundSettings, seed: int, out: Path | None) -> None:
+def _train_round(
+    model: Model, corpus: Corpus, metric: MetricChoice, settings: RoundSettings, seed: int, out: Path | None
+) -> None:
     sampled = out and out / "sample"
     if sampled and model.ranks.on_main((sampled / PAIRS_FILE).is_file):
         pairs: Data = sampled / PAIRS_FILE
     else:
         with OutFolder.of(sampled, "sample", model.ranks) as folder:
-            candidates = sample(model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed})
+            candidates = sample(
+                model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed}
+            )
             pairs = select(candidates, out=folder, **settings.given(SelectSettings))
     train(model, pairs, out=out and out / "train", **settings.of_training | {"seed": seed})
 
@@ -65,7 +71,11 @@ def train_rounds(
         texts = digest([(own.doc, own.src, own.ref, own.direction, own.fields) for own in sentences])
         metrics = {"metric": metric_name(metric), "valid_metric": validation.name}
         inputs = {"identity": model.identity, "data": texts, "valid_corpus": validation.fingerprint}
-        _claim(folder, {"settings": settings.model_dump(mode="json") | model.described | metrics, "inputs": inputs}, settings.rounds)
+        _claim(
+            folder,
+            {"settings": settings.model_dump(mode="json") | model.described | metrics, "inputs": inputs},
+            settings.rounds,
+        )
         model.loaded.check_kernels()
 
         results: list[dict[str, Any]] = folder.recorded["rounds"]

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import DecodeSettings
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.preference.settings import SampleSettings, SelectSettings
@@ -79,7 +80,9 @@ class ValidationSettings(Settings):
 
     valid_every: Count = option(50, "steps between validations; the last step is validated too", ge=1)
     patience: Count | None = option(None, "stop after this many validations without a better one", ge=1)
-    valid_metric: str | None = option(None, "also validate by translating, and scoring with this (default with --valid-corpus: chrf)")
+    valid_metric: str | None = option(
+        None, "also validate by translating, and scoring with this (default with --valid-corpus: chrf)"
+    )
 
 
 class PassSettings(Settings):
@@ -138,12 +141,15 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
             raise UserError("give --mix or --mix-temperature, not both")
 
 
-class TranslatingSettings(DecodeSettings, MetricSettings):
+class TranslatingSettings(MetricSettings, DecodeSettings):
     """Validation"""
 
 
 class TrainAndTranslateSettings(TrainSettings, TranslatingSettings):
     pass
+
+
+ONLY_TO_TRANSLATE = TranslatingSettings.model_fields.keys() - {*TrainSettings.model_fields, *Languages.model_fields}
 
 
 class RoundSettings(StepSettings, LossSettings, PassSettings, SampleSettings, SelectSettings, MetricSettings):

@@ -14,14 +14,15 @@ from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
-from cplcore.training.settings import TranslatingSettings
+from cplcore.runtime.settings import flag
+from cplcore.training.settings import ONLY_TO_TRANSLATE, TrainAndTranslateSettings, TranslatingSettings
 
 
 class TranslatedValidation:
     def __init__(self, model: Model, data: Data, metric: MetricChoice, settings: TranslatingSettings) -> None:
         """Checks the corpus and the metric, and loads no weights."""
         self.model, self.name, self.settings = model, metric_name(metric), settings
-        corpus = as_corpus(data, model.prompting.languages | settings.languages)
+        corpus = as_corpus(data, model.prompting.languages)
         self.card = Scorecard(corpus, [metric], settings.part(ScoreSettings, resamples=100), model.ranks)
         self.conditions, self.metric = model.prompter.conditions_for(corpus, settings), self.card.metrics[self.name]
         for direction, why in self.metric.left_out.items():
@@ -46,10 +47,25 @@ class TranslatedValidation:
         card.score_all(journal)
         for condition, own in by_condition.items():
             own[self.name] = card.evaluation.outputs[condition].scores[self.name].score
-        figures = {name: fmean(own[name] for own in by_condition.values()) for name in (self.name, "length_ratio", "cut_off")}
+        figures = {
+            name: fmean(own[name] for own in by_condition.values()) for name in (self.name, "length_ratio", "cut_off")
+        }
         return figures | {f"{key}/{name}": value for key, own in by_condition.items() for name, value in own.items()}
 
     def cost(self, figures: dict[str, float]) -> float:
         """Lower is better, as with a loss."""
         score = figures[self.name]
         return math.inf if math.isnan(score) else -score if self.metric.higher_is_better else score
+
+
+def translated_validation(
+    model: Model, data: Data | None, metric: MetricChoice | None, asked: TrainAndTranslateSettings
+) -> TranslatedValidation | None:
+    """A training run's, if it has one."""
+    if any(language != getattr(model.prompting, side) for side, language in asked.languages.items()):
+        raise UserError("the languages are options of the model: give them to `Model`")
+    if metric and data is not None:
+        return TranslatedValidation(model, data, metric, asked.part(TranslatingSettings))
+    for name in sorted(asked.model_fields_set & ONLY_TO_TRANSLATE):
+        raise UserError(f"in training, {flag(name)} goes with --valid-corpus or --valid-metric")
+    return None

@@ -33,6 +33,7 @@ pytestmark = pytest.mark.slow
 SHRUNK = {
     "train": "--max-steps 1",
     "sample": "--max-new-tokens 6 --min-words 0 --min-score=-9",
+    "rounds": "--max-steps 1 --max-new-tokens 6 --min-words 0 --min-score=-9",
     "eval": "--max-new-tokens 6",
     "translate": "--max-new-tokens 6",
     "corpus": "--sft-sentences 8 --preference-docs 2 --test-docs 2",
@@ -54,6 +55,7 @@ def write_corpora(folder):
     (folder / "corpus.en").write_text(text("{src}", documents))
     (folder / "corpus.de").write_text(text("{ref}", documents))
     (folder / "corpus.fr").write_text(text("{ref} !", documents))
+    shutil.copy(DEMO["test"], folder / "held-out.jsonl")
     (folder / "book.en").write_text(text("{src}", documents[:2]))
     (folder / "news-commentary-v18.de-en.tsv.gz").write_bytes(gzip.compress(text("{ref}\t{src}", documents).encode()))
     for name, key in {"test.en": "src", "test.de": "ref", "test.docs": "doc", "old.de": "src", "new.de": "ref"}.items():

@@ -27,6 +27,7 @@ _CURVES: dict[str, dict[str, str]] = {
     "loss": {"loss": "training", "valid/loss": "validation"},
     "accuracy": {f"{kind}/accuracy": kind for kind in KINDS},
     "margin": {f"{kind}/margin": kind for kind in KINDS},
+    "log-probability": {"chosen_logprob": "chosen", "rejected_logprob": "rejected"},
 }
 
 

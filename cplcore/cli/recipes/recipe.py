@@ -10,15 +10,13 @@ from cplcore.cli.options import VERBS
 from cplcore.cli.parsing import checked_table
 from cplcore.cli.recipes.recipe_file import SHIPPED, Assignment, Assignments, RecipeFile
 from cplcore.corpus.languages import language_code
-from cplcore.corpus.settings import Languages
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import File, Settings
-from cplcore.training.settings import TrainSettings, TranslatingSettings
+from cplcore.training.settings import ONLY_TO_TRANSLATE
 
 STAGE_COMMANDS = ("corpus", "train", "sample", "rounds", "eval", "export")
 _OWN_KEYS = {"command": str, "system": str, "baseline": bool}
 _FOLDER_OR_HUB_NAME = ("model", "adapter")
-_ONLY_TO_TRANSLATE = TranslatingSettings.model_fields.keys() - {*TrainSettings.model_fields, *Languages.model_fields}
 
 
 @dataclass
@@ -111,7 +109,7 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
     ):  # so that `--set loss=dpo` finds the pairs' stages
         inherited -= {"loss", "target_margin"}
     if stage.command == "train" and not {*own, *recipe.common} & {"valid_corpus", "valid_metric"}:
-        inherited -= _ONLY_TO_TRANSLATE  # or a change of them would have it trained again
+        inherited -= ONLY_TO_TRANSLATE  # or a change of them would have it trained again
     settings = {key: setting for key, setting in recipe.common.items() if key in inherited}
     settings |= {key: setting for key, setting in own.items() if key not in _OWN_KEYS}
     for key, setting in settings.items():

@@ -250,6 +250,20 @@ def test_the_fast_recipe_keeps_its_window_through_every_stage(cpl, tiny, tmp_pat
     assert [own["shuffle"] for own in settings[:2]] == ["runs"] * 2
 
 
+def test_the_recipe_of_rounds_with_another_loss(cpl, tiny, tmp_path, corpus_url):
+    out, changes = tmp_path / "out", [*shrunk(tiny, corpus_url[0]), "max_steps=1", "metric=chrf", 'metrics=["chrf"]']
+    changes += ["split.validation_docs=1", "rounds.valid_metric=chrf", "rounds=2", "loss=simpo"]
+    cpl("run", "cpl-rounds", set=changes, out=out)
+    assert json.loads((out / "rounds/round-2/train/run.json").read_text())["settings"]["loss"] == "simpo"
+    page = (out / "report.html").read_text()
+    assert len(scores(out)) == 4 and "Validation of rounds" in page and "rounds 2: log-probability" in page
+    assert cpl("run", "cpl-rounds", set=changes, out=out).err.count("already finished") == 5
+    # Training ignores this, so it is not done again.
+    assert (
+        "sft: already finished" in cpl("run", "cpl-rounds", set=[*changes, "length_ratio=2"], out=out, only="sft").err
+    )
+
+
 @pytest.mark.slow
 def test_the_low_resource_recipe(cpl, tiny, tmp_path):
     files = {"target_text": "ref", "source_text": "src"} | {
