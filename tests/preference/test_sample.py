@@ -97,20 +97,21 @@ def test_the_released_preset_draws_18_and_sets_its_context(cpl, settings, comet,
     assert len(line["candidates"]) == 18 and line["scored_with"]["d-comet"]["context"] == "released"
 
 
-def test_the_two_models_are_never_loaded_together(cpl, settings, comet, tmp_path, monkeypatch):
-    def alive(kind):
-        return [id(thing) for thing in gc.get_objects() if type(thing) is kind]
+def test_the_two_models_take_turns_where_both_do_not_fit(cpl, settings, comet, tmp_path, monkeypatch):
+    def on_the_device(kind):
+        return {id(own) for own in gc.get_objects() if type(own) is kind and not getattr(own, "is_parked", False)}
 
     gc.collect()
-    earlier, seen = {*alive(Decoder), *alive(CometModel)}, []
-    for owner, method, other in ((CometModel, "score", Decoder), (Generator, "as_finished", CometModel)):
+    earlier, seen = on_the_device(Decoder) | on_the_device(CometModel), []
+    for owner, method, other in ((CometModel, "_by_parts", Decoder), (Generator, "as_finished", CometModel)):
         original = getattr(owner, method)
 
         def spy(*arguments, original=original, other=other):
-            seen.append((other, set(alive(other)) - earlier))
+            seen.append((other, on_the_device(other) - earlier))
             return original(*arguments)
 
         monkeypatch.setattr(owner, method, spy)
+    monkeypatch.setattr("cplcore.model.resident.has_room", lambda *_: False)
     cpl("sample", **settings, metric_models=comet, out=tmp_path)
     assert seen[:3] == [(Decoder, set()), (CometModel, set()), (Decoder, set())]
 
