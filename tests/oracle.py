@@ -19,10 +19,13 @@ class Oracle:
 
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        if self.model.config.model_type == "gemma2":
+            self.model.set_attn_implementation("eager")  # the default leaves the soft cap out
         if adapter:
             self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True)
         vocabulary = self.tokenizer.get_vocab()
-        self.end_of_turn = vocabulary.get("<|eot_id|>", vocabulary.get("<|im_end|>", self.tokenizer.eos_token_id))
+        endings = (vocabulary[name] for name in ("<|eot_id|>", "<|im_end|>", "<end_of_turn>") if name in vocabulary)
+        self.end_of_turn = next(endings, self.tokenizer.eos_token_id)
 
     def prompt_ids(self, prompt):
         turn = [{"role": "user", "content": prompt}]

@@ -24,7 +24,7 @@ class KeyValueCache:
     def __init__(self, config: ModelConfig, rows: int, like: Tensor) -> None:
         # Not cleared, because only rows that were written are read.
         shape = config.num_hidden_layers, rows + 1, 2, config.num_key_value_heads, config.head_dim
-        self.layers = like.new_empty(shape).unbind()
+        self.config, self.layers = config, like.new_empty(shape).unbind()
         self.size = self.free = rows
         self._unused = np.arange(rows, IDLE_ROW, -1)
 
@@ -44,7 +44,7 @@ class KeyValueCache:
         """The attention of a pass over packed prompts, which leaves each prompt's keys and values in its rows."""
         places, among_prompts = (
             to_device(np.concatenate(rows), prompts.tokens.device),
-            among_ancestors(prompts, backend),
+            among_ancestors(prompts, self.config, backend),
         )
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -59,6 +59,8 @@ class KeyValueCache:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._store(layer, places, k, v)
-            return decode_attention(q, self.layers[layer], listing, backend).flatten(1)
+            return decode_attention(q, self.layers[layer], listing, backend, **self.config.attention_of(layer)).flatten(
+                1
+            )
 
         return attend

@@ -50,7 +50,8 @@ class Generator:
         """Asked for only where there is work: a resumed run may have nothing left to load the model for."""
         decoder, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
-        sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling)
+        scale, softcap = decoder.config.logit_scale, decoder.config.final_logit_softcapping
+        sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling, scale, softcap)
         engine = Engine(decoder, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
         if "graphs" in self._fallbacks:
             engine.capture = None

@@ -1,14 +1,14 @@
 """From hidden states to next tokens. The caller brings the random numbers, so no batch can change them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cpl_kernels.layers import Backend, block_weights, linear
+from cpl_kernels.layers import Backend, block_weights, capped, linear
 from cplcore.runtime.devices import to_device
 
 UNIFORMS_PER_TOKEN = 2
@@ -30,30 +30,33 @@ def _invert(weights: Tensor, uniform: Tensor | float) -> Tensor:
     return torch.searchsorted(running, uniform * running[:, -1:], right=True).clamp(max=weights.shape[1] - 1)
 
 
-def _truncate(logits: Tensor, sampling: Sampling) -> None:
+def _truncate(logits: Tensor, sampling: Sampling, softcap: float | None) -> None:
     if sampling.top_k and sampling.top_k < logits.shape[1]:
         logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p and sampling.top_p < 1:
         ranked = logits.sort(1, descending=True).values.float()
-        last = _invert(((ranked - ranked[:, :1]) / sampling.temperature).exp(), sampling.top_p)
+        scores = capped(ranked, softcap)
+        last = _invert(((scores - scores[:, :1]) / sampling.temperature).exp(), sampling.top_p)
         logits.masked_fill_(logits < ranked.gather(1, last), -torch.inf)
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, backend: Backend) -> Tensor:
+def draw(
+    logits: Tensor, uniforms: Tensor, sampling: Sampling, backend: Backend, softcap: float | None = None
+) -> Tensor:
     """One token for each row of logits [rows, V], from uniform numbers [rows, 2]. May overwrite `logits`.
 
     First a block, then a token in it: one pass over the logits weighs the blocks, and only the chosen one is read
     again. With sqrt(V) boundaries in place of V, rounding also rarely moves a draw.
     """
-    _truncate(logits, sampling)
+    _truncate(logits, sampling, softcap)
     width, vocabulary = math.isqrt(logits.shape[1]), logits.shape[1]
-    peaks, sums = block_weights(logits, width, sampling.temperature, backend)
+    peaks, sums = block_weights(logits, width, sampling.temperature, backend, softcap)
     top = peaks.amax(1, keepdim=True)
     # A greedy row draws the first of its likeliest tokens.
     floor, uniforms = top.where(uniforms[:, :1] == GREEDY, -torch.inf), uniforms.clamp(min=0)
 
     def weights(values: Tensor) -> Tensor:
-        return ((values - top) / sampling.temperature).exp() * (values >= floor)
+        return ((capped(values, softcap) - capped(top, softcap)) / sampling.temperature).exp() * (values >= floor)
 
     tokens = _invert(sums * weights(peaks), uniforms[:, :1]) * width + torch.arange(width, device=logits.device)
     in_block = weights(logits.gather(1, tokens.clamp(max=vocabulary - 1)).float()) * (tokens < vocabulary)
@@ -61,9 +64,18 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, backend: Backend)
 
 
 class Sampler:
-    def __init__(self, head: Tensor, known_ids: NDArray[np.int64], sampling: Sampling) -> None:
+    def __init__(
+        self,
+        head: Tensor,
+        known_ids: NDArray[np.int64],
+        sampling: Sampling,
+        scale: float = 1.0,
+        softcap: float | None = None,
+    ) -> None:
+        """The model's logits are the head's products times `scale`, or else under `softcap`."""
+        self.sampling, self.softcap = replace(sampling, temperature=sampling.temperature / scale), softcap
         # A head may have more rows than the tokenizer has tokens. All are multiplied, since their number is round.
-        self.head, self.sampling, self.vocabulary = head, sampling, min(int(known_ids[-1]) + 1, len(head))
+        self.head, self.vocabulary = head, min(int(known_ids[-1]) + 1, len(head))
         self.gaps = to_device(np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True), head.device)
 
     def __call__(self, hidden: Tensor, uniforms: Tensor, backend: Backend) -> Tensor:
@@ -71,5 +83,5 @@ class Sampler:
         chunks = []
         for own, numbers in zip(hidden.split(_ROWS_AT_ONCE), uniforms.split(_ROWS_AT_ONCE), strict=True):
             logits = linear(own, self.head)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
-            chunks.append(draw(logits, numbers, self.sampling, backend))
+            chunks.append(draw(logits, numbers, self.sampling, backend, self.softcap))
         return torch.cat(chunks)

@@ -14,6 +14,7 @@ from cplcore.evaluation.results import Accuracy
 from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, ratio
 from cplcore.prompts.settings import Condition, PromptSettings
+from cplcore.prompts.template_wording import prompter_for
 from cplcore.prompts.wording import Prompter
 
 # From (prompt, answer) texts and a label for the progress bar to summed log-probabilities.
@@ -40,7 +41,7 @@ def contrastive_accuracy(
     right = {}
     for label, (condition, target_before) in contexts.items():
         if settings.includes(condition):
-            own = Prompter(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
+            own = prompter_for(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
             prompts = [own.prompt(item.sentence, condition) for item in items]
             right[label] = _right_answers(items, prompts, logprobs, f"{name} ({label})")
 

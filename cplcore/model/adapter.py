@@ -15,6 +15,7 @@ from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.hub import local_folder
 from cplcore.model.lora import LoraSpec, inject_lora, lora_modules
+from cplcore.model.multimodal import as_multimodal_adapter, text_part
 from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
 from cplcore.model.source import Notes
 from cplcore.model.weights import empty_decoder, open_tensors
@@ -65,8 +66,9 @@ class Adapter:
     @torch.no_grad()
     def load_into(self, model: Decoder) -> None:
         inject_lora(model, self.spec)
+        own = text_part(self.tensors)
         for key, tensor in peft_tensors(model):
-            tensor.copy_(self.tensors[key])
+            tensor.copy_(own[key])
 
     def write(self, folder: Path) -> None:
         save_tensors(folder / WEIGHTS_FILE, self.tensors)
@@ -102,7 +104,7 @@ def _targets_layers(target_modules: str | list[str] | None) -> bool:
 def _require_fit(adapter: Adapter, config: ModelConfig) -> None:
     folder, raw, model = adapter.name, adapter.config, empty_decoder(config)
     inject_lora(model, adapter.spec)
-    found = {key: tuple(tensor.shape) for key, tensor in adapter.tensors.items()}
+    found = {key: tuple(tensor.shape) for key, tensor in text_part(adapter.tensors).items()}
     expected = {key: tuple(tensor.shape) for key, tensor in peft_tensors(model)}
     if outside := [key for key in found if "lm_head" in key or "embed_tokens" in key]:
         raise UserError(f"{folder}: LoRA on the head or the embedding ({outside[0]}) is not supported")
@@ -127,7 +129,7 @@ def read_adapter(name: str, config: ModelConfig) -> Adapter:
         raise UserError(f"{folder}: no {WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
     file = open_tensors(folder / WEIGHTS_FILE)
     tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors)
+    targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in text_part(tensors))
     spec = LoraSpec(raw["r"], raw["lora_alpha"], bool(raw.get("use_rslora")), targets)
     adapter = Adapter(name, spec, raw, tensors, Notes.read(folder), file_digest(folder / WEIGHTS_FILE))
     _require_fit(adapter, config)
@@ -155,4 +157,6 @@ def copy_adapter(model: Decoder, spec: LoraSpec, base_name: str, revision: str |
         "target_modules": short_names if in_every_layer else adapted,
         "inference_mode": True,
     }
+    if model.config.multimodal:
+        config, tensors = as_multimodal_adapter(config, tensors)
     return Adapter("the adapter in memory", spec, config, tensors, notes)

@@ -57,20 +57,31 @@ def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object
     q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
     qk_gain = zeros(size, trained=use.trains_base) if config.qk_norm else None
     lone_token = layers.Listing(first, first, first, first, first + 1, first, most_lanes=1)
+    cache, cap = zeros(1, 2, kv_heads, size), config.final_logit_softcapping
+    kinds = {own["window"]: own for own in map(config.attention_of, range(config.num_hidden_layers))}.values()
     return {
-        "attention": lambda: tree_attention(q, k, v, pack_sequences([[0]], device), backend="triton"),
-        "norm": lambda: [layers.add_norm(x, update, gain, eps, "triton") for update in (None, x)],
-        "rope": lambda: layers.rotate(qkv, angles, angles, kv_heads, qk_gain, qk_gain, eps, "triton"),
-        "swiglu": lambda: layers.swiglu(zeros(1, 2 * config.intermediate_size), "triton"),
+        "attention": lambda: [
+            tree_attention(q, k, v, pack_sequences([[0]], device), **own, backend="triton") for own in kinds
+        ],
+        "norm": lambda: [layers.add_norm(x, update, gain, eps, "triton", config.norm_style) for update in (None, x)],
+        "rope": lambda: layers.rotate(
+            qkv, angles, angles, kv_heads, qk_gain, qk_gain, eps, "triton", config.rope_style
+        ),
+        "swiglu": lambda: layers.swiglu(zeros(1, 2 * config.intermediate_size), "triton", config.activation),
         "lora": lambda: layers.lora_linear(
             zeros(1, 1), zeros(1, 1), None, layers.LowRank(one, one, one[None]), "triton"
         ),
         "head": lambda: linear_logprobs(
-            zeros(1, 8), zeros(config.vocab_size, 8), first, label_smoothing=use.label_smoothing, backend="triton"
+            zeros(1, 8),
+            zeros(config.vocab_size, 8),
+            first,
+            softcap=cap,
+            label_smoothing=use.label_smoothing,
+            backend="triton",
         ),
         "pairs": lambda: [preference_loss(one[0], first, first, beta, backend="triton") for beta in (one[0], 1.0)],
-        "decode": lambda: layers.decode_attention(q, zeros(1, 2, kv_heads, size), lone_token, "triton"),
-        "sampler": lambda: layers.block_weights(zeros(1, 1), 1, 1.0, "triton"),
+        "decode": lambda: [layers.decode_attention(q, cache, lone_token, "triton", **own) for own in kinds],
+        "sampler": lambda: layers.block_weights(zeros(1, 1), 1, 1.0, "triton", cap),
     }
 
 

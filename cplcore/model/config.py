@@ -1,36 +1,26 @@
 """A decoder's shape, from a config.json as transformers 4 or 5 writes it."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Annotated, Any, Self, get_args
 
-import torch
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from cplcore.model.families import FAMILIES
+from cpl_kernels.layers import Activation, NormStyle, RopeStyle
+from cplcore.model.families import CLASS_NAMES, FAMILIES
+from cplcore.model.families.keys import in_one_spelling, read_rope
+from cplcore.model.multimodal import is_multimodal, text_config
+from cplcore.model.rope import Rope
 from cplcore.runtime.errors import UserError, first_problem
 from cplcore.runtime.text import read_json_object
 
-
-@dataclass(frozen=True)
-class Rope:
-    rope_theta: PositiveFloat
-    rope_type: str = "default"
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-
-    def frequencies(self, head_dim: int) -> torch.Tensor:
-        base = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
-        if self.rope_type != "llama3":
-            return base / self.factor if self.rope_type == "linear" else base
-        # Llama 3.1 slows the long waves by `factor`, keeps the short ones, and blends those between.
-        turns = self.original_max_position_embeddings * base / (2 * math.pi)
-        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
-        return kept * base + (1 - kept) * base / self.factor
+# These mean the same in every family. Any other field of `ModelConfig` is for a family to fill in.
+_SHARED_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"),
+    "attention_dropout",
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +32,7 @@ class ModelConfig:
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
-    rope: Rope
+    rope: Rope | None  # without one, a layer knows no positions
     max_positions: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -50,6 +40,30 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    norm_style: NormStyle = "plain"
+    rope_style: RopeStyle = "plain"
+    activation: Activation = "silu"
+    output_norms: bool = False  # what attention and the MLP give is normed before it is added
+    parallel_mlp: bool = False  # the MLP reads what attention reads
+    sliding_layers: tuple[int, ...] = ()
+    sliding_window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    sliding_rope: Rope | None = None  # where those layers have their own
+    attention_scale: PositiveFloat | None = None
+    attn_logit_softcapping: PositiveFloat | None = None
+    embedding_scale: PositiveFloat = 1.0
+    logit_scale: PositiveFloat = 1.0
+    final_logit_softcapping: PositiveFloat | None = None
+    # These change no output, so they are no part of a model's identity.
+    multimodal: Annotated[bool, Field(exclude=True)] = False
+    attention_dropout: Annotated[float | None, Field(exclude=True)] = 0.0
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return (self.sliding_rope if layer in self.sliding_layers else None) or self.rope
+
+    def attention_of(self, layer: int) -> dict[str, Any]:
+        """The options of both attention kernels."""
+        window = self.sliding_window if layer in self.sliding_layers else None
+        return {"scale": self.attention_scale, "window": window, "softcap": self.attn_logit_softcapping}
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -59,7 +73,7 @@ class ModelConfig:
             raise UserError(f"{folder}: no config.json{hint}")
         raw = read_json_object(path)
         try:
-            return TypeAdapter(cls).validate_python(_fields(raw))
+            return TypeAdapter(cls).validate_python(_fields(portable_config(raw)) | {"multimodal": is_multimodal(raw)})
         except ValidationError as error:
             raise UserError(f"{path}: {first_problem(error)}") from None
         except KeyError as error:
@@ -68,45 +82,30 @@ class ModelConfig:
             raise UserError(f"{path}: {error}") from None
 
 
-def _rope(raw: dict[str, Any]) -> dict[str, Any]:
-    rope = {"rope_theta": raw.get("rope_theta", 1e4), **(raw.get("rope_scaling") or raw.get("rope_parameters") or {})}
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    return rope
-
-
-def with_portable_rope(raw: dict[str, Any]) -> dict[str, Any]:
-    """A config.json in the spelling that transformers 4 and 5 both read: 4 ignores `rope_parameters` in silence."""
-    rope, others = _rope(raw), {key: value for key, value in raw.items() if key != "rope_parameters"}
-    theta = rope.pop("rope_theta")
-    return others | {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
+def portable_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """The text model's config.json, as transformers 4 and 5 both read it."""
+    return in_one_spelling(text_config(raw))
 
 
 def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     family = raw.get("model_type")
-    architecture = (raw.get("architectures") or [f"{family}ForCausalLM"])[0]
-    if family not in FAMILIES or architecture.lower() != f"{family}forcausallm":
+    expected = f"{CLASS_NAMES.get(str(family), family)}ForCausalLM"
+    architecture = (raw.get("architectures") or [expected])[0]
+    if family not in FAMILIES or architecture.lower() != expected.lower():
         raise ValueError(f"unsupported architecture {architecture} ({family}); supported: {', '.join(FAMILIES)}")
     if raw.get("quantization_config"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"unsupported hidden_act {raw['hidden_act']!r}")
 
-    rope = _rope(raw)
-    if rope["rope_type"] not in ("default", "linear", "llama3"):
-        raise ValueError(f"unsupported RoPE scaling {rope['rope_type']!r}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1)) != 1:
-        raise ValueError("partial_rotary_factor is not supported")
-
-    heads, positions = raw["num_attention_heads"], raw.get("max_position_embeddings", 2048)
-    if heads % (raw.get("num_key_value_heads") or heads):
-        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     own = resolve_name(f"cplcore.model.families.{FAMILIES[family]}")(raw)
-    usual = {
-        **dict.fromkeys(("qk_norm", "qkv_bias", "out_bias", "mlp_bias"), False),
-        "num_key_value_heads": raw.get("num_key_value_heads") or heads,
-        "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
-        "rope": rope,
-        # Within its window a sliding-window model attends to everything, so the window is our limit on length.
-        "max_positions": min(positions, own.get("window") or positions),
-    }
-    return raw | usual | own
+    fields = {key: raw[key] for key in _SHARED_KEYS if key in raw} | own
+    if fields.setdefault("activation", raw.get("hidden_act", "silu")) not in get_args(Activation):
+        raise ValueError(f"unsupported hidden_act {fields['activation']!r}")
+    heads, positions = fields["num_attention_heads"], fields.get("max_position_embeddings", 2048)
+    kv_heads = fields.get("num_key_value_heads") or heads
+    if heads % kv_heads:
+        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+    rope = own["rope"] if "rope" in own else read_rope(raw)
+    if rope and rope.rope_type == "yarn":  # Qwen's recipe for YaRN leaves max_position_embeddings as it was
+        positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
+    head_dim = fields.get("head_dim") or fields["hidden_size"] // heads
+    return fields | {"num_key_value_heads": kv_heads, "head_dim": head_dim, "rope": rope, "max_positions": positions}

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Mistral and Qwen.
+"""One decoder for all families. `ModelConfig` says where they differ.
 
 Tokens are one flat run of N rows, with no batch axis. Which rows see which is up to the `attend` that the caller
 passes: a prompt tree in training, a key-value cache in decoding.
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from cpl_kernels import layers, tree_attention
 from cpl_kernels.layers import Backend, Tree
 from cplcore.model.config import ModelConfig
+from cplcore.model.rope import Rope
 
 # (layer number, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -43,8 +44,8 @@ class Kernels(NamedTuple):
 COMPILED_AWAY: dict[str, Backend] = {"norm": "torch", "rope": "torch", "swiglu": "torch", "lora": "torch"}
 
 
-def among_ancestors(tree: Tree, backend: Backend) -> Attend:
-    return lambda _, q, k, v: tree_attention(q, k, v, tree, backend=backend).flatten(1)
+def among_ancestors(tree: Tree, config: ModelConfig, backend: Backend) -> Attend:
+    return lambda n, q, k, v: tree_attention(q, k, v, tree, **config.attention_of(n), backend=backend).flatten(1)
 
 
 class Pass(NamedTuple):
@@ -94,6 +95,7 @@ class Layer(nn.Module):
         super().__init__()
         hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
         self.number, self.head_dim, self.kv_heads, self.eps = number, config.head_dim, config.num_key_value_heads, eps
+        self.norm_style, self.rope_style, self.activation = config.norm_style, config.rope_style, config.activation
         q, kv = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
         self.attention_norm = nn.RMSNorm(hidden, eps)
         qkv_parts = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
@@ -101,31 +103,45 @@ class Layer(nn.Module):
         self.q_norm = nn.RMSNorm(config.head_dim, eps) if config.qk_norm else None
         self.k_norm = nn.RMSNorm(config.head_dim, eps) if config.qk_norm else None
         self.out = Projection(q, {"self_attn.o_proj": hidden}, config.out_bias)
-        self.mlp_norm = nn.RMSNorm(hidden, eps)
+        self.out_norm = nn.RMSNorm(hidden, eps) if config.output_norms else None
+        self.mlp_norm = None if config.parallel_mlp else nn.RMSNorm(hidden, eps)
         self.gate_up = Projection(hidden, {"mlp.gate_proj": inner, "mlp.up_proj": inner}, config.mlp_bias)
         self.down = Projection(inner, {"mlp.down_proj": hidden}, config.mlp_bias)
+        self.down_norm = nn.RMSNorm(hidden, eps) if config.output_norms else None
+
+    def _add_norm(self, kernels: Kernels, x: Tensor, update: Tensor | None, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+        return layers.add_norm(x, update, norm.weight, self.eps, kernels.norm, self.norm_style)
+
+    def _as_update(self, kernels: Kernels, output: Tensor, norm: nn.RMSNorm | None) -> Tensor:
+        return output if norm is None else self._add_norm(kernels, output, None, norm)[1]
 
     def before_attention(
         self, kernels: Kernels, x: Tensor, update: Tensor | None, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, ...]:
-        x, normed = layers.add_norm(x, update, self.attention_norm.weight, self.eps, kernels.norm)
+    ) -> tuple[Any, ...]:
+        """The stream, a parallel MLP's input, and q, k and v."""
+        x, normed = self._add_norm(kernels, x, update, self.attention_norm)
         qkv = self.qkv(normed, kernels.lora).unflatten(1, (-1, self.head_dim))
         q_gain, k_gain = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        return x, *layers.rotate(qkv, cos, sin, self.kv_heads, q_gain, k_gain, self.eps, kernels.rope)
+        heads = layers.rotate(qkv, cos, sin, self.kv_heads, q_gain, k_gain, self.eps, kernels.rope, self.rope_style)
+        return x, normed if self.mlp_norm is None else None, *heads
 
-    def after_attention(self, kernels: Kernels, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        x, normed = layers.add_norm(x, self.out(attended, kernels.lora), self.mlp_norm.weight, self.eps, kernels.norm)
-        return x, self.down(layers.swiglu(self.gate_up(normed, kernels.lora), kernels.swiglu), kernels.lora)
+    def after_attention(
+        self, kernels: Kernels, x: Tensor, normed: Tensor | None, attended: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        update = self._as_update(kernels, self.out(attended, kernels.lora), self.out_norm)
+        x, normed = (x + update, normed) if self.mlp_norm is None else self._add_norm(kernels, x, update, self.mlp_norm)
+        gated = layers.swiglu(self.gate_up(normed, kernels.lora), kernels.swiglu, self.activation)
+        return x, self._as_update(kernels, self.down(gated, kernels.lora), self.down_norm)
 
     def forward(self, x: Tensor, update: Tensor | None, context: Pass) -> tuple[Tensor, Tensor]:
         # Attention's shapes change with every batch, so it stays outside the compiled halves.
         halves: Any = Layer.before_attention, Layer.after_attention
         before, after = map(_compiled, halves) if context.compiled else halves
-        x, q, k, v = before(self, context.kernels, x, update, context.cos, context.sin)
-        attended = context.attend(self.number, q, k, v)
+        x, normed, q, k, v = before(self, context.kernels, x, update, context.cos, context.sin)
+        going_on = [x, normed, context.attend(self.number, q, k, v)]
         if context.rows is not None:
-            x, attended = x.index_select(0, context.rows), attended.index_select(0, context.rows)
-        return after(self, context.kernels, x, attended)
+            going_on = [None if own is None else own.index_select(0, context.rows) for own in going_on]
+        return after(self, context.kernels, *going_on)
 
 
 class Decoder(nn.Module):
@@ -139,24 +155,36 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Layer(config, number) for number in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.untied_head = None if config.tie_word_embeddings else nn.Parameter(torch.empty_like(self.embedding))
-        # Not a buffer: it must stay float32 whatever the weights are cast to.
-        self.frequencies = config.rope.frequencies(config.head_dim)
+        # Not buffers: they must stay float32 whatever the weights are cast to. Without RoPE, every angle is zero.
+        self.frequencies = {
+            rope: rope.frequencies(config.head_dim) if rope else torch.zeros(config.head_dim // 2, device="cpu")
+            for rope in map(config.rope_of, range(config.num_hidden_layers))
+        }
 
     @property
     def head(self) -> Tensor:
         """[vocabulary, hidden]"""
         return self.embedding if self.untied_head is None else self.untied_head
 
+    def _rotation(self, rope: Rope | None, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        self.frequencies[rope] = self.frequencies[rope].to(positions.device)
+        angles = positions[:, None] * self.frequencies[rope]
+        return layers.rotation(angles, dtype, self.config.rope_style, rope.amplitude if rope else 1.0)
+
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         """Final hidden states [N, hidden] of tokens [N] at positions [N], or of just the `rows` that are read."""
-        x, update = F.embedding(tokens, self.embedding), None
-        self.frequencies = self.frequencies.to(x.device)
-        cos, sin = layers.rotation(positions[:, None] * self.frequencies, x.dtype)
+        config, x, update = self.config, F.embedding(tokens, self.embedding), None
+        if config.embedding_scale != 1:
+            x = x * torch.tensor(config.embedding_scale, dtype=x.dtype, device="cpu")  # rounded, as in transformers
+        rotations = {rope: self._rotation(rope, positions, x.dtype) for rope in self.frequencies}
         for number, layer in enumerate(self.layers, 1):
+            cos, sin = rotations[config.rope_of(number - 1)]
             context = Pass(cos, sin, attend, self.kernels, self.compiled, rows if number == len(self.layers) else None)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 x = x if update is None else x + update  # one tensor to keep, not two
                 x, update = checkpoint(layer, x, None, context, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, update = layer(x, update, context)
-        return layers.add_norm(x, update, self.norm.weight, self.config.rms_norm_eps, self.kernels.norm)[1]
+        return layers.add_norm(x, update, self.norm.weight, config.rms_norm_eps, self.kernels.norm, config.norm_style)[
+            1
+        ]

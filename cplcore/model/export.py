@@ -14,7 +14,7 @@ from cplcore.model.model import Model
 from cplcore.model.saving import write_model
 from cplcore.model.source import Notes
 from cplcore.prompts.settings import CONDITIONS, PromptSettings
-from cplcore.prompts.wording import Prompter
+from cplcore.prompts.template_wording import prompter_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_lines
 
@@ -83,7 +83,7 @@ def _card(model: Model, dtype: str, drift: Drift | None) -> str:
     has_languages = bool(recorded.get("src_lang") and recorded.get("tgt_lang"))
     settings = PromptSettings.checked(recorded | ({} if has_languages else {"src_lang": "en", "tgt_lang": "de"}))
     # With a small budget the placeholders themselves would be cut.
-    prompter = Prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
+    prompter = prompter_for(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
     texts = ("{context}", "{earlier translations}"), ("{source}", None), ("{later source text}", None)
     example = place_in_documents(Segment("", src, ref) for src, ref in texts)[1]
 

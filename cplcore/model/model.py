@@ -15,7 +15,7 @@ from cplcore.model.settings import ModelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
-from cplcore.prompts.wording import Prompter
+from cplcore.prompts.template_wording import prompter_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
 from cplcore.runtime.ranks import Ranks
@@ -59,7 +59,7 @@ class Model:
         self.tokenizer: ChatTokenizer = self.source.tokenizer(prompting.chat_template)
         self.recorded_prompting, self.prompting = recorded, prompting
         self.loaded.adapter = adapter
-        self.prompter = Prompter(prompting, self.tokenizer)
+        self.prompter = prompter_for(prompting, self.tokenizer)
 
     def save(self, folder: StrPath) -> None:
         """Write the adapter in PEFT's format, to a new folder or over one of ours. Every rank must call this."""

@@ -45,7 +45,7 @@ class PackedBatch:
 
     def __init__(self, completions: Sequence[Completion], device: torch.device) -> None:
         layout = pack(completions)
-        self.tree, self.visible_keys = layout.to(device), int((layout.positions.numpy() + 1).sum())
+        self.tree, self._positions = layout.to(device), layout.positions.numpy()
 
         # An answer's first token is predicted from its prompt's last row.
         rows = np.concatenate(
@@ -60,6 +60,9 @@ class PackedBatch:
         terms[np.arange(lengths.max()) < lengths[:, None]] = term_of_token
         self.terms = to_device(terms, device)
 
+    def visible_keys(self, window: int | None) -> int:
+        return int((self._positions + 1).clip(1, window).sum())
+
 
 class PackedPass(nn.Module):
     """The decoder with its fused head. As one module, so that FSDP gathers the head while it is in use."""
@@ -70,10 +73,16 @@ class PackedPass(nn.Module):
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """[completions, longest answer] float32: each answer token's log-probability, then zeros."""
-        tree, kernels = batch.tree, self.model.kernels
-        hidden = self.model(tree.tokens, tree.positions, among_ancestors(tree, kernels.attention), batch.rows)
+        tree, config, kernels = batch.tree, self.model.config, self.model.kernels
+        hidden = self.model(tree.tokens, tree.positions, among_ancestors(tree, config, kernels.attention), batch.rows)
         logprobs = linear_logprobs(
-            hidden, self.model.head, batch.targets, label_smoothing=self.label_smoothing, backend=kernels.head
+            hidden,
+            self.model.head,
+            batch.targets,
+            temperature=1 / config.logit_scale,
+            softcap=config.final_logit_softcapping,
+            label_smoothing=self.label_smoothing,
+            backend=kernels.head,
         )
         # A copy, because FSDP hooks the output, and warns about a view.
         return F.pad(logprobs, (0, 1)).gather(0, batch.terms.flatten()).view_as(batch.terms).clone()

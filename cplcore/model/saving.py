@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cplcore.model.config import with_portable_rope
+from cplcore.model.config import portable_config
 from cplcore.model.decoder import Decoder
 from cplcore.model.weights import INDEX_FILE, checkpoint_tensors
 from cplcore.prompts.chat import ChatTokenizer
@@ -109,7 +109,7 @@ def write_model(folder: Path, model: Decoder, tokenizer: ChatTokenizer, dtype: t
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": file_of})
         type_name = dtype_name(dtype)
         own = {"dtype": type_name, "torch_dtype": type_name, "tie_word_embeddings": model.config.tie_word_embeddings}
-        write_json(folder / "config.json", with_portable_rope(read_json_object(base / "config.json")) | own)
+        write_json(folder / "config.json", portable_config(read_json_object(base / "config.json")) | own)
         # The base model's sampling settings are left behind: translation is decoded greedily.
         write_json(folder / "generation_config.json", {"eos_token_id": sorted(tokenizer.stop_ids), "do_sample": False})
         _write_tokenizer(folder, base, tokenizer.template)

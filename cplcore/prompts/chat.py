@@ -78,9 +78,9 @@ class ChatTokenizer:
             begin = self._original.decode(self._begin_of_text, skip_special_tokens=False)
             self._template = ChatTemplate(plain_template(begin, added[self.end_of_text].content), self._named, folder)
 
-        # Qwen3's <think> is not marked special, but its template gives it a meaning.
+        # Qwen3's <think> is not marked special, but its template gives it a meaning. Gemma's line break has none.
         meaningful = self._template.text + (own_template or "")
-        controls = specials | {t.content: number for number, t in added.items() if t.content in meaningful}
+        controls = specials | {t.content: n for n, t in added.items() if t.content.strip() and t.content in meaningful}
         self._secret = secrets.token_hex(8)
         self._encoder, self._original_ids = self._rename(controls)
         self._control = regex.compile(r"\L<names>", names=list(controls) or [self._secret])
@@ -99,6 +99,10 @@ class ChatTokenizer:
         self._after_answer = after[: closing.start()] if closing else ""
         self.stop_ids = {self.end_of_turn, *declared} | ({eos} - {None})
         self.known_ids = np.unique(list(self._original.get_vocab().values()))
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self._template
 
     @property
     def end_of_text(self) -> int:

@@ -22,6 +22,16 @@ _PLACEHOLDER = "\u2003\ufdd0{}\ufdd0\u2003"
 _FIND_PLACEHOLDER = re.compile(r"(\u2003?)\ufdd0([0-9]+)\ufdd0(\u2003?)")
 _DEFAULTS = {"enable_thinking": "false", "date_string": template_process.TEMPLATE_DATE.strftime("'%d %b %Y'")}
 _OPEN_THOUGHT = re.compile(r"([<\[])((?:\w+:)?(?:think|thinking|thought|reasoning)[>\]])(\s*)\Z", re.IGNORECASE)
+_LANGUAGE_KEY = re.compile(r"""(\.|\[["'])source_lang_code\b""")
+# Goes before a template that `takes_languages`: turns of plain text get Gemma's framing, and no wording.
+_GEMMA_TURNS = (
+    "{%- if messages[0].content is string %}{{ bos_token }}"
+    "{% for turn in messages %}"
+    "{{ '' if loop.index0 == 1 and messages[0].role == 'system' else "
+    "'<start_of_turn>model\\n' if turn.role == 'assistant' else '<start_of_turn>user\\n' }}"
+    "{{ turn.content + '\\n\\n' if turn.role == 'system' else turn.content | trim + '<end_of_turn>\\n' }}"
+    "{% endfor %}{{ '<start_of_turn>model\\n' if add_generation_prompt else '' }}{% else %}"
+)
 
 
 class Slot(NamedTuple):
@@ -50,15 +60,21 @@ class AnswerFrame(NamedTuple):
     end: str
 
 
+def takes_languages(template: str) -> bool:
+    """TranslateGemma's wants a text and two language codes in place of a user's turn, and writes the request itself."""
+    return bool(_LANGUAGE_KEY.search(template)) and "<start_of_turn>" in template
+
+
 def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
-        return read_text(file)
-    template = tokenizer_config.get("chat_template")
+    file = folder / "chat_template.jinja"
+    template = read_text(file) if file.is_file() else tokenizer_config.get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
         template = next(named, {}).get("template", template)
     if not isinstance(template, str | None):
         raise UserError(f"{folder}: chat_template must be text, or a list with a template named 'default'")
+    if template and takes_languages(template) and _GEMMA_TURNS not in template:
+        return _GEMMA_TURNS + template.removesuffix("\n") + "{% endif %}"
     return template or None
 
 
@@ -124,6 +140,18 @@ class ChatTemplate(NamedTuple):
         if sorted(slot.turn for slot in frames[0].slots) not in (prompt_turns, list(range(len(roles)))):
             raise UserError(f"{self.folder}: the chat template does not write each of {turns} exactly once")
         return frames
+
+    def request(self, source_code: str, target_code: str) -> str | None:
+        """What a template that `takes_languages` writes in the user's turn before the text. None if it refuses them."""
+        codes = {"source_lang_code": source_code, "target_lang_code": target_code}
+        turn = {"role": "user", "content": [{"type": "text", "text": _PLACEHOLDER.format(0), **codes}]}
+        reply = _run(json.dumps([self.text, self.special_tokens, [[turn]]]))
+        if "error" in reply:
+            return None
+        (slots, end), ((plain,), plain_end) = _frame_of(reply["texts"][0]), self.frames(("user",))[0]
+        if len(slots) != 1 or end != plain_end or not slots[0].before.startswith(plain.before):
+            raise UserError(f"{self.folder}: the chat template takes language codes, but not as TranslateGemma's does")
+        return slots[0].before.removeprefix(plain.before)
 
     def answer_frame(self) -> AnswerFrame:
         asked = self.frames(("user",))[0].end

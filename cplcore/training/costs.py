@@ -28,16 +28,18 @@ def useful_flops(model: Decoder, batch: PackedBatch) -> int:
     """
     config, rows, scored = model.config, len(batch.tree.tokens), len(batch.targets)
     trains_base, first, last = model.head.requires_grad, model.layers[0], model.layers[-1]
+    on_embeddings = [first.qkv, first.gate_up] if config.parallel_mlp else [first.qkv]
     multiplications = (2 + trains_base) * model.head.numel() * scored
     for layer in model.layers:
         for projection in (module for module in layer.children() if isinstance(module, Projection)):
-            trains_input = trains_base or projection is not first.qkv
+            trains_input = trains_base or projection not in on_embeddings
             a_row = (1 + trains_input + trains_base) * projection.weight.numel()
             if isinstance(lora := projection.lora, Lora):
                 adapted = sum(own.stop - own.start for own in lora.rows.values())
                 a_row += (2 + trains_input) * lora.a.numel() + 3 * adapted * lora.rank
             multiplications += a_row * (scored if layer is last and projection is not last.qkv else rows)
-    multiplications += 2 * 3 * len(model.layers) * config.num_attention_heads * config.head_dim * batch.visible_keys
+    visible = sum(batch.visible_keys(config.attention_of(number)["window"]) for number in range(len(model.layers)))
+    multiplications += 2 * 3 * config.num_attention_heads * config.head_dim * visible
     return 2 * multiplications
 
 
@@ -65,10 +67,11 @@ def _activation_bytes(model: Decoder, dtype: torch.dtype) -> int:
     config, low_ranks = model.config, sum(len(lora.a) for lora in lora_modules(model.layers[0]))
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     qk = (heads + config.num_key_value_heads) * config.head_dim
-    # Both norms' inputs and outputs; Q, K and V before and after RoPE, and attention's output; the MLP's three.
-    layer = 4 * hidden + 3 * qk + 3 * inner + 2 * heads + low_ranks
+    # The norms' inputs and outputs; Q, K and V before and after RoPE, and attention's output; the MLP's three.
+    norms = 2 if config.parallel_mlp else 6 if config.output_norms else 4
+    layer = norms * hidden + 3 * qk + 3 * inner + 2 * heads + low_ranks
     layer += inner if model.kernels.swiglu == "torch" else 0
-    layer += 2 * hidden if model.kernels.norm == "torch" else 0
+    layer += norms // 2 * hidden if model.kernels.norm == "torch" else 0
     layer += qk if model.kernels.rope == "torch" and config.qk_norm else 0
     kept = hidden if model.activation_checkpointing else layer
     return dtype.itemsize * (kept * len(model.layers) + 2 * layer)

@@ -22,7 +22,7 @@ from cplcore.training.examples import as_training_data
 from cplcore.training.losses.base import PairLoss
 from cplcore.training.plan import Plan, make_plan, with_run_defaults
 from cplcore.training.profiling import profiled
-from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume
+from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume, with_length_as_begun
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainSettings
 from cplcore.training.step_log import StepLog
@@ -123,6 +123,7 @@ def train(
 
     with OutFolder.of(out, "train", model.ranks) as folder:
         with stopwatch.loading():
+            settings = with_length_as_begun(settings, model, folder)
             plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
         run = claim_for_run(folder, model, plan, settings, own_loss)
         if finished := folder.on_main(finished_result):

@@ -30,6 +30,8 @@ class Plan:
 
 def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     """With the defaults that depend on the objective or the model."""
+    if rate := model.source.config.attention_dropout:  # not refused, since Hunyuan-MT is published with one
+        log.warning("%s has attention_dropout %s; it is trained without", model.source.name, rate)
     batch_size, warmup, epochs = (128, 0.1, 2) if settings.on_pairs else (256, 0.03, 1)
     usual = {"batch_size": batch_size, "warmup": warmup, "epochs": None if settings.max_steps else epochs}
     if adapter := model.adapter:

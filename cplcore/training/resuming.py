@@ -44,6 +44,14 @@ def plan_to_resume(plan_with: Callable[[bool], Plan], folder: OutFolder) -> Plan
     return plan_with(False)  # for another run's folder, to be refused with the cause
 
 
+def with_length_as_begun(settings: TrainSettings, model: Model, folder: OutFolder) -> TrainSettings:
+    """Release 1 lowered --max-length to a model's sliding window."""
+    earlier, window = folder.on_main(earlier_run), model.source.config.sliding_window
+    if earlier and window and earlier["settings"].get("max_length") == window < settings.max_length:
+        return settings.model_copy(update={"max_length": window})
+    return settings
+
+
 def _require_same_run(out: Path, run: dict[str, Any], earlier: dict[str, Any]) -> None:
     way_out = "repeat that command to resume it, or choose another --out"
     # A setting that came after the run began has a default that does what was done then.

@@ -12,6 +12,7 @@ from ._listing import NARROW_QUERIES, WIDE_QUERIES, Listing
 from ._lora import LowRank
 from ._pairs import Pairs
 from ._softmax import IGNORE_INDEX, Scores, Softmax
+from ._styles import Activation, NormStyle, RopeStyle
 from ._tree import Tree, pack_sequences
 from ._visibility import Visibility
 
@@ -93,32 +94,42 @@ def attention(
     _compare_rows("attention", run(kernels, *inputs), run(_torch_attention, *(x.double() for x in inputs)), dtype)
 
 
-def norm(kernels: ModuleType, device: torch.device, dtype: torch.dtype, size: int, adds: bool, trains: bool) -> None:
+def norm(
+    kernels: ModuleType, device: torch.device, dtype: torch.dtype, size: int, adds: bool, trains: bool, style: NormStyle
+) -> None:
     def run(backend: ModuleType, x: Tensor, update: Tensor, weight: Tensor) -> Sequence[Tensor]:
-        return backend.add_norm(x, update if adds else None, weight, _EPS)
+        return backend.add_norm(x, update if adds else None, weight, _EPS, style)
 
     shapes = [(_typical_rows(device), size)] * 2 + [(size,)]
-    _compare_with_gradients("norm", kernels, run, _noises(shapes, device, dtype), [True, adds, trains])
+    x, *others = _noises(shapes, device, dtype)
+    _compare_with_gradients("norm", kernels, run, [x + 1, *others], [True, adds, trains])  # so that a mean shows
 
 
 def rope(
-    kernels: ModuleType, device: torch.device, dtype: torch.dtype, heads: int, size: int, kv_heads: int, *norms: bool
+    kernels: ModuleType,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    size: int,
+    kv_heads: int,
+    style: RopeStyle,
+    *norms: bool,
 ) -> None:
     """`heads` counts all three kinds. `norms` says whether there are any, and whether they are trained."""
     count, (normed, trains) = _typical_rows(device), norms
 
     def run(backend: ModuleType, qkv: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor) -> Sequence[Tensor]:
-        return backend.rotate(qkv, cos, sin, kv_heads, *(weights if normed else (None, None)), _EPS)
+        return backend.rotate(qkv, cos, sin, kv_heads, *(weights if normed else (None, None)), _EPS, style)
 
     shapes = [(count, heads, size), *[(count, 1, size // 2)] * 2, (size,), (size,)]
     qkv, cos, sin, *weights = _noises(shapes, device, dtype)
-    inputs = [qkv, torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2), *weights]
+    inputs = [qkv, *_torch_layers.spread_waves(cos[:, 0], sin[:, 0], style), *weights]
     _compare_with_gradients("rotation", kernels, run, inputs, [True, False, False, trains, trains])
 
 
-def swiglu(kernels: ModuleType, device: torch.device, dtype: torch.dtype, size: int) -> None:
+def swiglu(kernels: ModuleType, device: torch.device, dtype: torch.dtype, size: int, activation: Activation) -> None:
     inputs = _noises([(_typical_rows(device), size)], device, dtype)
-    _compare_with_gradients("SwiGLU", kernels, lambda backend, gate_up: [backend.swiglu(gate_up)], inputs, [True])
+    _compare_with_gradients("SwiGLU", kernels, lambda backend, x: [backend.swiglu(x, activation)], inputs, [True])
 
 
 def lora(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
@@ -133,21 +144,30 @@ def lora(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
     _compare_with_gradients("LoRA product", kernels, run, inputs, [True, False, True, True], _TF32_TOLERANCE)
 
 
-def decode(kernels: ModuleType, device: torch.device, dtype: torch.dtype, heads: int, size: int, kv_heads: int) -> None:
-    """Once for each size of tile."""
+def decode(
+    kernels: ModuleType, device: torch.device, dtype: torch.dtype, heads: int, size: int, kv_heads: int, *given: bool
+) -> None:
+    """Once for each size of tile. `given` is as for `attention`."""
+    windowed, capped = given
+    # The long window starts among a prompt's rows, and the short one among its lanes'.
+    windows = ((200, 2) if _is_timed(device) else (20, 1)) if windowed else (None,)
     for most_lanes in (max(1, NARROW_QUERIES * kv_heads // heads), WIDE_QUERIES * kv_heads // heads + 1):
         listing = _typical_listing(device, most_lanes)
         shapes = [(len(listing.positions), heads, size), (len(listing.rows), 2, kv_heads, size)]
         q, cache = _noises(shapes, device, dtype)
-        exact = _torch_decoding.attend(q.double(), cache, listing)
-        _compare_rows("decode attention", [kernels.attend(q, cache, listing)], [exact], dtype)
+        for window in windows:
+            options = listing, 0.8 * size**-0.5, window, 2.0 if capped else None
+            exact = _torch_decoding.attend(q.double(), cache, *options)
+            _compare_rows("decode attention", [kernels.attend(q, cache, *options)], [exact], dtype)
 
 
-def sampler(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+def sampler(kernels: ModuleType, device: torch.device, dtype: torch.dtype, capped: bool) -> None:
     rows, vocab, width = (63, 151_669, 389) if _is_timed(device) else (3, 500, 150)
     (logits,) = _noises([(rows, vocab)], device, dtype)
     logits[0, :width] = -torch.inf
-    actual, expected = (own.block_weights(logits, width, 0.7) for own in (kernels, _torch_decoding))
+    actual, expected = (
+        own.block_weights(logits, width, 0.7, 3.0 if capped else None) for own in (kernels, _torch_decoding)
+    )
     _compare({"blocks' weights": torch.stack(actual)}, {"blocks' weights": torch.stack(expected)}, device, floor=0)
 
 

@@ -16,7 +16,7 @@ from ._listing import Listing
 _LEAST_FILLED = 0.85
 _MOST_CPU_KEYS, _MOST_GPU_KEYS = 2048, 65_536
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it plans for every shape
-_plan_of_step = WeakTensorKeyDictionary()  # all layers go through the same
+_plan_of_step = WeakTensorKeyDictionary()  # all layers with one window go through the same
 
 
 class _Batch(NamedTuple):
@@ -25,25 +25,41 @@ class _Batch(NamedTuple):
     mask: Tensor  # [prompts, 1, lanes * group, keys], to add to the scores
 
 
-def attend(q: Tensor, cache: Tensor, listing: Listing) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, listing: Listing, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
     """Each step must bring a new `listing.positions`, which may be a view of the same buffer."""
-    if listing.positions not in _plan_of_step:
-        batches = list(_batches(listing, q, cache.shape[2]))
+    plans = _plan_of_step.setdefault(listing.positions, {})
+    if window not in plans:
+        batches = list(_batches(listing, q, cache.shape[2], window))
         order = torch.cat([batch.queries.flatten() for batch in batches]).argsort()
-        _plan_of_step[listing.positions] = batches, order[: q.shape[0] * q.shape[1]]
-    (batches, order), mixed = _plan_of_step[listing.positions], []
+        plans[window] = batches, order[: q.shape[0] * q.shape[1]]
+    (batches, order), mixed = plans[window], []
     heads = torch.cat([q, q[:1]]).flatten(0, 1)
     with nullcontext() if q.is_cpu else sdpa_kernel(_NOT_CUDNN):
         for queries, keys, mask in batches:
             k, v = cache.index_select(0, keys).to(q.dtype).view(len(mask), -1, *cache.shape[1:]).permute(2, 0, 3, 1, 4)
-            mixed.append(F.scaled_dot_product_attention(torch.embedding(heads, queries), k, v, mask).flatten(0, 2))
+            mixed.append(_mixed(torch.embedding(heads, queries), k, v, mask, scale, softcap).flatten(0, 2))
     return torch.cat(mixed).index_select(0, order).view(q.shape)
 
 
-def _batches(listing: Listing, q: Tensor, kv_heads: int) -> Iterator[_Batch]:
+def _mixed(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:
+    if softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scores = (_widened(q) @ _widened(k).mT).mul_(scale / softcap).tanh_()
+    return (torch.add(mask, scores, alpha=softcap).softmax(3) @ _widened(v)).to(q.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _batches(listing: Listing, q: Tensor, kv_heads: int, window: int | None) -> Iterator[_Batch]:
     """A shorter list repeats its last row, unseen. The lanes that a prompt lacks are a spare query after the last."""
     lengths = listing.shared + listing.lanes * (listing.positions - listing.shared + 1)
-    length_of, lanes_of = lengths.tolist(), listing.lanes.tolist()
+    too_old = (listing.positions + 1 - window).clamp(min=0) if window else torch.zeros_like(lengths)
+    skipped = too_old + (listing.lanes - 1) * (too_old - listing.shared).clamp(min=0)
+    length_of, lanes_of = (lengths - skipped).tolist(), listing.lanes.tolist()
     waiting = sorted((row for row, lane in enumerate(listing.lane.tolist()) if not lane), key=length_of.__getitem__)
     heads = torch.arange(q.shape[1], device=q.device).view(kv_heads, 1, -1)
     while waiting:
@@ -53,7 +69,8 @@ def _batches(listing: Listing, q: Tensor, kv_heads: int) -> Iterator[_Batch]:
         while waiting and len(together) < most and length_of[waiting[-1]] >= _LEAST_FILLED * longest:
             together.append(waiting.pop())
         first = torch.tensor(together, device=q.device)[:, None, None]
-        slot, shared, lanes = torch.arange(longest, device=q.device), listing.shared[first], listing.lanes[first]
+        shared, lanes = listing.shared[first], listing.lanes[first]
+        slot = skipped[first] + torch.arange(longest, device=q.device)
         lane = torch.arange(max(lanes_of[row] for row in together), device=q.device)[:, None]
         visible = (slot < lengths[first]) & ((slot < shared) | ((slot - shared) % lanes == lane % lanes))
         yield _Batch(
@@ -63,8 +80,14 @@ def _batches(listing: Listing, q: Tensor, kv_heads: int) -> Iterator[_Batch]:
         )
 
 
-def block_weights(logits: Tensor, width: int, temperature: float) -> tuple[Tensor, Tensor]:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    blocks = F.pad(wide, (0, -logits.shape[1] % width), value=-torch.inf).unflatten(1, (-1, width))
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """A token that was ruled out with -inf stays so."""
+    if softcap is None:
+        return logits
+    return (logits / softcap).tanh_().mul_(softcap).masked_fill_(logits == -torch.inf, -torch.inf)
+
+
+def block_weights(logits: Tensor, width: int, temperature: float, softcap: float | None) -> tuple[Tensor, Tensor]:
+    blocks = F.pad(_widened(logits), (0, -logits.shape[1] % width), value=-torch.inf).unflatten(1, (-1, width))
     peaks = blocks.amax(2).clamp_(min=-1e30)  # finite, since -inf minus -inf is NaN
-    return peaks, blocks.sub_(peaks[:, :, None]).div_(temperature).exp_().sum(2)
+    return peaks, capped(blocks, softcap).sub_(capped(peaks, softcap)[:, :, None]).div_(temperature).exp_().sum(2)

@@ -6,27 +6,60 @@ from torch import Tensor
 
 from ._cpu_products import linear
 from ._lora import LowRank, block_matrix
+from ._styles import Activation, NormStyle, RopeStyle
 
 
-def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _normed(x: Tensor, weight: Tensor, eps: float, style: NormStyle | RopeStyle) -> Tensor:
+    if style == "centred" and x.is_cpu and weight.itemsize == 2:  # which would sum the weight's gradient in 16 bits
+        return _normed(x.float(), weight.float(), eps, style).to(x.dtype)
+    if style == "centred":
+        return F.layer_norm(x, weight.shape, weight, None, eps)
+    if style == "offset" and weight.itemsize == 2:  # 1 + weight would round a small weight away
+        normed = F.rms_norm(x, weight.shape, None, eps)
+        return torch.addcmul(normed, normed, weight)
+    return F.rms_norm(x, weight.shape, 1 + weight if style == "offset" else weight, eps)
+
+
+def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, style: NormStyle) -> tuple[Tensor, Tensor]:
     total = x if update is None else x + update
-    return total, F.rms_norm(total, weight.shape, weight, eps)
+    return total, _normed(total, weight, eps, style)
+
+
+def spread_waves(cos: Tensor, sin: Tensor, style: RopeStyle) -> tuple[Tensor, Tensor]:
+    """From [N, D / 2] to [N, 1, D]: each wave at both numbers that it turns."""
+    axis = 2 if style == "interleaved" else 1
+    return torch.stack([cos, cos], axis).flatten(1)[:, None], torch.stack([-sin, sin], axis).flatten(1)[:, None]
 
 
 def rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int, q_weight: Tensor | None, k_weight: Tensor | None, eps: float
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    kv_heads: int,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    style: RopeStyle,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
-        x = x if weight is None else F.rms_norm(x, weight.shape, weight, eps)
+    def turned(x: Tensor) -> Tensor:
+        if style == "interleaved":
+            return torch.addcmul(x * cos, x.unflatten(2, (-1, 2)).roll(1, 3).flatten(2), sin)
         return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
+    def head(x: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return turned(x)
+        return (
+            _normed(turned(x), weight, eps, style) if style == "norm_last" else turned(_normed(x, weight, eps, style))
+        )
+
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    return turned(q, q_weight), turned(k, k_weight), v
+    return head(q, q_weight), head(k, k_weight), v
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.chunk(2, 1)
-    return F.silu(gate) * up
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank) -> Tensor:

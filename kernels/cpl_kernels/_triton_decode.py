@@ -2,6 +2,7 @@
 
 A program takes one key head and as many of a prompt's lanes as fit its tile. It reads the rows that they share once,
 then their own, and no other. The grid depends only on the number of queries, so a CUDA graph can hold the launch.
+The lanes are equally long, so a window only moves the place where the reading starts.
 """
 
 import torch
@@ -10,15 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ._listing import Listing, tile_queries
-from ._triton_maths import FAR_BELOW, LOG2_E, dot, run_time_range
+from ._triton_maths import FAR_BELOW, LOG2_E, dot, run_time_range, tanh
 from ._tuning import Tiles, launch
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])
 def decode_kernel(
     q: tl.tensor, cache: tl.tensor, out: tl.tensor, listed: tl.tensor, starts: tl.tensor, shared_counts: tl.tensor,
     lane_numbers: tl.tensor, lane_counts: tl.tensor, positions: tl.tensor, scale: tl.tensor,
-    KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
+    window: tl.tensor, softcap: tl.tensor, KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, kv_head = tl.program_id(0) // KV, tl.program_id(0) % KV
@@ -26,7 +27,11 @@ def decode_kernel(
     if first % (QUERIES // GROUP) == 0:  # the other lanes lie in such a one's tile
         shared, lanes = tl.load(shared_counts + row).to(tl.int32), tl.load(lane_counts + row).to(tl.int32)
         members = tl.minimum(lanes - first, QUERIES // GROUP)
-        length = shared + members * (tl.load(positions + row).to(tl.int32) - shared + 1)
+        tokens, skipped = tl.load(positions + row).to(tl.int32) + 1, 0
+        length = shared + members * (tokens - shared)
+        if window is not None:
+            too_old = tl.maximum(tokens - window, 0)
+            skipped = too_old + (members - 1) * tl.maximum(too_old - shared, 0)
         own_list, column = listed + tl.load(starts + row), tl.arange(0, WIDTH)[None, :]
         member = tl.arange(0, QUERIES)[:, None] // GROUP
         place = (((row + member) * KV + kv_head) * GROUP + tl.arange(0, QUERIES)[:, None] % GROUP) * D + column
@@ -34,7 +39,7 @@ def decode_kernel(
         queries = tl.load(q + place, mask=real, other=0.0)
         peak, total = tl.full([QUERIES], FAR_BELOW, tl.float32), tl.full([QUERIES], 0.0, tl.float32)
         mixed = tl.full([QUERIES, WIDTH], 0.0, tl.float32)
-        for start in run_time_range(0, length, KEYS):
+        for start in run_time_range(skipped, length, KEYS):
             slot = start + tl.arange(0, KEYS)
             later = tl.maximum(slot - shared, 0)
             owner = later % members
@@ -43,7 +48,12 @@ def decode_kernel(
             live = (slot < length)[:, None] & (column < D)
             keys = tl.load(cache + source, mask=live, other=0.0)
             visible = (slot < length)[None, :] & ((slot < shared)[None, :] | (owner[None, :] == member % members))
-            scores = tl.where(visible, dot(queries, tl.trans(keys), None) * (scale * LOG2_E), -float("inf"))
+            scores = dot(queries, tl.trans(keys), None)
+            if softcap is None:
+                scores *= scale * LOG2_E
+            else:
+                scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
+            scores = tl.where(visible, scores, -float("inf"))
             raised = tl.maximum(peak, tl.max(scores, 1))
             decay, weights = tl.exp2(peak - raised), tl.exp2(scores - raised[:, None])
             mixed = dot(weights, tl.load(cache + source + KV * D, mask=live, other=0.0), mixed * decay[:, None])
@@ -57,14 +67,16 @@ def tile_choices(width: int, dtype: torch.dtype) -> list[Tiles]:
     return [dict(zip(("KEYS", "num_warps", "num_stages"), choice, strict=True)) for choice in sizes]
 
 
-def attend(q: Tensor, cache: Tensor, listing: Listing) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, listing: Listing, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
     q, (kv_heads, size) = q.contiguous(), cache.shape[2:]
     out, group, width = torch.empty_like(q), q.shape[1] // kv_heads, max(16, triton.next_power_of_2(size))
     launch(
         decode_kernel,
         tile_choices(width, q.dtype),
         lambda _: len(q) * kv_heads,
-        *(q, cache, out, *listing[:-1], size**-0.5),
+        *(q, cache, out, *listing[:-1], float(scale), window, softcap and float(softcap)),
         KV=kv_heads,
         GROUP=group,
         D=size,

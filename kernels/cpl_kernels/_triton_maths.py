@@ -38,6 +38,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_gain(places: tl.tensor, inside: tl.tensor, STYLE: tl.constexpr) -> tl.tensor:
+    """What a norm multiplies by, in float32."""
+    gain = tl.load(places, mask=inside, other=0.0).to(tl.float32)
+    if STYLE == "offset":
+        gain += 1.0
+    return gain
+
+
+@triton.jit
 def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[rows, 1] for float32 rows that are 0 beyond WIDTH."""
     return tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]

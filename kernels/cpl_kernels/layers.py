@@ -6,7 +6,7 @@ Not public: unlike the names in `cpl_kernels.__all__`, these may change, and the
 import torch
 from torch import Tensor
 
-from . import _backends
+from . import _backends, _torch_layers
 from ._arguments import Backend as Backend
 from ._cpu_products import can_pack as can_pack
 from ._cpu_products import linear as linear
@@ -15,21 +15,29 @@ from ._listing import Listing as Listing
 from ._lora import LowRank as LowRank
 from ._lora import block_matrix as block_matrix
 from ._lora import cast_together as cast_together
+from ._styles import Activation as Activation
+from ._styles import NormStyle as NormStyle
+from ._styles import RopeStyle as RopeStyle
+from ._torch_decoding import capped as capped
 from ._tree import Tree as Tree
 from ._tree import count_rows as count_rows
 from ._tree import send as send
 
 
-def add_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: Backend) -> tuple[Tensor, Tensor]:
-    """`x + update` [N, H], and its RMS norm."""
-    variant = x.dtype, x.shape[1], update is not None, weight.requires_grad
-    return _backends.choose("norm", backend, x.device, *variant).add_norm(x, update, weight, eps)
+def add_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: Backend, style: NormStyle = "plain"
+) -> tuple[Tensor, Tensor]:
+    """`x + update` [N, H], and its norm."""
+    variant = x.dtype, x.shape[1], update is not None, weight.requires_grad, style
+    return _backends.choose("norm", backend, x.device, *variant).add_norm(x, update, weight, eps, style)
 
 
-def rotation(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def rotation(
+    angles: Tensor, dtype: torch.dtype, style: RopeStyle = "plain", scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """The `cos` and `sin` [N, 1, D] that `rotate` takes, from float32 angles [N, D / 2]."""
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], 1)[:, None], torch.cat([-sin, sin], 1)[:, None]
+    cos, sin = ((wave if scale == 1 else scale * wave).to(dtype) for wave in (angles.cos(), angles.sin()))
+    return _torch_layers.spread_waves(cos, sin, style)
 
 
 def rotate(
@@ -41,16 +49,18 @@ def rotate(
     k_weight: Tensor | None,
     eps: float,
     backend: Backend,
+    style: RopeStyle = "plain",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split [N, heads + 2 kv_heads, D] into q, k and v. The first two get their RMS norms, if given, and RoPE."""
-    variant = qkv.dtype, *qkv.shape[1:], kv_heads, q_weight is not None, q_weight is not None and q_weight.requires_grad
-    kernels = _backends.choose("rope", backend, qkv.device, *variant)
-    return kernels.rotate(qkv, cos, sin, kv_heads, q_weight, k_weight, eps)
+    norms = q_weight is not None, q_weight is not None and q_weight.requires_grad
+    kernels = _backends.choose("rope", backend, qkv.device, qkv.dtype, *qkv.shape[1:], kv_heads, style, *norms)
+    return kernels.rotate(qkv, cos, sin, kv_heads, q_weight, k_weight, eps, style)
 
 
-def swiglu(gate_up: Tensor, backend: Backend) -> Tensor:
-    """`silu(gate) * up` [N, I], from the two side by side."""
-    return _backends.choose("swiglu", backend, gate_up.device, gate_up.dtype, gate_up.shape[1]).swiglu(gate_up)
+def swiglu(gate_up: Tensor, backend: Backend, activation: Activation = "silu") -> Tensor:
+    """`activation(gate) * up` [N, I], from the two side by side."""
+    kernels = _backends.choose("swiglu", backend, gate_up.device, gate_up.dtype, gate_up.shape[1], activation)
+    return kernels.swiglu(gate_up, activation)
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRank, backend: Backend) -> Tensor:
@@ -58,13 +68,30 @@ def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: LowRan
     return _backends.choose("lora", backend, x.device, x.dtype).lora_linear(x, weight, bias, low_rank)
 
 
-def decode_attention(q: Tensor, cache: Tensor, listing: Listing, backend: Backend) -> Tensor:
-    """Attention [N, heads, D] of one new token a lane to its rows of `cache`, which already holds its own."""
-    return _backends.choose("decode", backend, q.device, q.dtype, *q.shape[1:], cache.shape[2]).attend(
-        q, cache, listing
-    )
+def decode_attention(
+    q: Tensor,
+    cache: Tensor,
+    listing: Listing,
+    backend: Backend,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attention [N, heads, D] of one new token a lane to its rows of `cache`, which already holds its own.
+
+    The options are those of `tree_attention`.
+    """
+    variant = q.dtype, *q.shape[1:], cache.shape[2], window is not None, softcap is not None
+    kernels = _backends.choose("decode", backend, q.device, *variant)
+    return kernels.attend(q, cache, listing, scale or q.shape[2] ** -0.5, window, softcap)
 
 
-def block_weights(logits: Tensor, width: int, temperature: float, backend: Backend) -> tuple[Tensor, Tensor]:
-    """Of each block of `width` adjacent logits [N, V], in float32: its peak, and the sum of exp((logit - peak) / T)."""
-    return _backends.choose("sampler", backend, logits.device, logits.dtype).block_weights(logits, width, temperature)
+def block_weights(
+    logits: Tensor, width: int, temperature: float, backend: Backend, softcap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Of each block of `width` adjacent logits [N, V], in float32: its peak, and the sum of exp((logit - peak) / T).
+
+    Under a soft cap the sum is of `capped` logits, but the peak stays as it is: the cap's rounding makes ties.
+    """
+    kernels = _backends.choose("sampler", backend, logits.device, logits.dtype, softcap is not None)
+    return kernels.block_weights(logits, width, temperature, softcap)

@@ -33,6 +33,21 @@ def test_a_draw_inverts_the_distribution(backend, vocabulary, temperature, dtype
     assert draw(logits[:, :-3], torch.tensor(uniforms), Sampling(temperature), backend).tolist() == expected
 
 
+@pytest.mark.parametrize("top_p", [None, 0.6])
+def test_a_draw_under_a_soft_cap(backend, top_p):
+    chance = np.random.default_rng(0)
+    logits, uniforms = 3 * chance.normal(size=(30, 300)), chance.random((30, 2))
+    scores = 2 * np.tanh(logits / 2)
+    logits[:, 5:60] = scores[:, 5:60] = -np.inf
+    for row in scores if top_p else ():
+        ranked = np.sort(row)[::-1]
+        row[row < ranked[np.argmax(np.exp(ranked / 0.7).cumsum() > top_p * np.exp(ranked / 0.7).sum())]] = -np.inf
+    expected = [drawn(row, own, 0.7) for row, own in zip(scores, uniforms, strict=True)]
+    logits[0, 100:102], uniforms[0], expected[0] = (80, 90), GREEDY, 101  # equal, once capped
+    sampling = Sampling(0.7, top_p=top_p)
+    assert draw(torch.tensor(logits).float(), torch.tensor(uniforms), sampling, backend, 2.0).tolist() == expected
+
+
 def test_the_extremes_of_the_random_numbers_draw_only_possible_tokens_and_greedy_takes_the_first(backend):
     logits = torch.full((3, 11), -torch.inf).index_fill_(1, torch.tensor([4, 5, 10]), 0)
     uniforms = torch.tensor([[0.0] * 2, [np.nextafter(1, 0)] * 2, [GREEDY] * 2], dtype=torch.float64)

@@ -29,14 +29,32 @@ from cpl_kernels import (
 )
 
 BF16 = torch.bfloat16
-# Hidden and inner size, heads, key heads, head size, QK-norm, attention's options, type, whether the norms are trained.
+# Hidden and inner size, heads, key heads, head size, QK-norm, attention's options, type, whether the norms are trained;
+# then any styles of the norm and RoPE, and the activation.
+GELU = "gelu_pytorch_tanh"
 LAYERS = {
     "Qwen3-8B": (4096, 12_288, 32, 8, 128, True, {}, BF16, False),
     "Qwen3-4B, all weights": (2560, 9728, 32, 8, 128, True, {}, BF16, True),
     "Llama-3-8B": (4096, 14_336, 32, 8, 128, False, {}, BF16, False),
     "SmolLM2-135M": (576, 1536, 9, 3, 64, False, {}, BF16, False),
     "SmolLM2-135M in float32": (576, 1536, 9, 3, 64, False, {}, torch.float32, False),
-    "Gemma-2-9B": (3584, 14_336, 16, 8, 256, False, {"window": 4096, "softcap": 50.0}, BF16, False),
+    "Gemma-2-9B": (
+        3584,
+        14_336,
+        16,
+        8,
+        256,
+        False,
+        {"window": 4096, "softcap": 50.0},
+        BF16,
+        False,
+        "offset",
+        "plain",
+        GELU,
+    ),
+    "Gemma-3-4B": (2560, 10_240, 8, 4, 256, True, {"window": 1024}, BF16, False, "offset", "offset", GELU),
+    "Aya-Expanse-8B": (4096, 14_336, 32, 8, 128, False, {}, BF16, False, "centred", "interleaved"),
+    "Hunyuan-MT-7B, all weights": (4096, 14_336, 32, 8, 128, True, {}, BF16, True, "plain", "norm_last"),
     "Phi-3-mini": (3072, 8192, 32, 32, 96, False, {"window": 2047}, torch.float16, False),
 }
 
@@ -57,22 +75,36 @@ def use_the_heads():
             preference_loss(logprobs, targets, targets, backend="triton", **vectors).sum().backward()
 
 
-def use_a_layer(rows, hidden, inner, heads, kv_heads, size, qk_norm, options, dtype, trains):
+def use_a_layer(
+    rows,
+    hidden,
+    inner,
+    heads,
+    kv_heads,
+    size,
+    qk_norm,
+    options,
+    dtype,
+    trains,
+    norm="plain",
+    rope="plain",
+    activation="silu",
+):
     def tensor(*shape, trained=True):
         return torch.zeros(shape, dtype=dtype, requires_grad=trained)
 
     gains = [tensor(size, trained=trains) if qk_norm else None for _ in range(2)]
-    rotation = layers.rotation(torch.zeros(rows, size // 2), dtype)
-    q, k, v = layers.rotate(tensor(rows, heads + 2 * kv_heads, size), *rotation, kv_heads, *gains, 1e-6, "triton")
+    rotation = layers.rotation(torch.zeros(rows, size // 2), dtype, rope)
+    q, k, v = layers.rotate(tensor(rows, heads + 2 * kv_heads, size), *rotation, kv_heads, *gains, 1e-6, "triton", rope)
     outputs = [tree_attention(q, k, v, pack_sequences([range(rows)]), backend="triton", **options)]
     for update in (None, tensor(rows, hidden)):
-        outputs += layers.add_norm(tensor(rows, hidden), update, tensor(hidden, trained=trains), 1e-6, "triton")
-    outputs.append(layers.swiglu(tensor(rows, 2 * inner), "triton"))
+        outputs += layers.add_norm(tensor(rows, hidden), update, tensor(hidden, trained=trains), 1e-6, "triton", norm)
+    outputs.append(layers.swiglu(tensor(rows, 2 * inner), "triton", activation))
     sum(output.sum() for output in outputs).backward()
     for most_lanes in (1, 64):
         listing = layers.Listing(*(torch.zeros(rows, dtype=torch.long) for _ in range(6)), most_lanes)
-        layers.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), listing, "triton")
-    layers.block_weights(tensor(rows, rows)[:, : hidden // 9], rows, 0.7, "triton")
+        layers.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), listing, "triton", **options)
+    layers.block_weights(tensor(rows, rows)[:, : hidden // 9], rows, 0.7, "triton", options.get("softcap"))
 
 
 def describe(kernel):

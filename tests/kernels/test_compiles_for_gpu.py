@@ -61,4 +61,4 @@ def test_every_configuration_compiles_once_and_fits_the_card(version, architectu
 @pytest.mark.slow
 def test_the_oldest_tritons_interpreter_passes_every_self_check():
     selection = ["tests/kernels/test_self_check.py", "-m", "not gpu", "-k", "sound_kernels"]
-    assert "9 passed" in python("-m", "pytest", "-q", *selection, **with_triton("3.6"))
+    assert "18 passed" in python("-m", "pytest", "-q", *selection, **with_triton("3.6"))

@@ -30,13 +30,15 @@ def case(where, prompts, heads=4, kv_heads=2, size=16, dtype=torch.float32):
     return where.randn(len(queries), heads, size, seed=1, dtype=dtype), cache, listing, keys_of_query
 
 
-def error_of(where, q, cache, listing, keys_of_query):
+def error_of(where, q, cache, listing, keys_of_query, scale=None, window=None, softcap=None):
     assert listing.newest_rows().tolist() == [keys[-1] for keys in keys_of_query]
     exact = []
     for query, keys in zip(q.double(), keys_of_query, strict=True):
-        k, v = cache[keys].double().repeat_interleave(q.shape[1] // cache.shape[2], 2).permute(1, 2, 0, 3)
-        exact.append(((query[:, None] @ k.mT / q.shape[2] ** 0.5).softmax(2) @ v)[:, 0])
-    return error(layers.decode_attention(q, cache, listing, where.backend), torch.stack(exact))
+        seen = keys[-window:] if window else keys
+        k, v = cache[seen].double().repeat_interleave(q.shape[1] // cache.shape[2], 2).permute(1, 2, 0, 3)
+        scores = query[:, None] @ k.mT * (scale or q.shape[2] ** -0.5)
+        exact.append(((softcap * (scores / softcap).tanh() if softcap else scores).softmax(2) @ v)[:, 0])
+    return error(layers.decode_attention(q, cache, listing, where.backend, scale, window, softcap), torch.stack(exact))
 
 
 @settings(max_examples=12)
@@ -48,6 +50,14 @@ def test_any_prompts_and_lanes(where, prompts):
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (7, 1, 24), (2, 2, 8), (71, 1, 16), (2, 1, 256)])
 def test_any_heads_and_more_lanes_than_a_tile_holds(where, heads, kv_heads, size):
     assert error_of(where, *case(where, [(5, 23, 2), (0, 1, 1)], heads, kv_heads, size)) < 1e-6
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(1, None), (4, 1.5), (5, None), (30, 1.5), (None, 1.5), (999, None)])
+def test_a_window_and_a_soft_cap(where, window, softcap):
+    q, cache, listing, keys_of_query = case(where, [(40, 3, 4), (0, 1, 9), (2, 35, 6)], heads=2, kv_heads=1)
+    if window:  # rows that are too old are not even read
+        cache[sorted({key for keys in keys_of_query for key in keys[:-window]})] = torch.nan
+    assert error_of(where, q, cache, listing, keys_of_query, 0.4, window, softcap) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -68,6 +68,56 @@ def test_norm_with_rope(where, dtype, rows, heads, kv_heads, size, norms):
     assert_right(where, ours, formula, [qkv, weights] if norms == "trained" else [qkv], dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("style", ["offset", "centred"])
+def test_the_other_norms(where, dtype, style):
+    def formula(x, update, weight):
+        total = x + update
+        if style == "offset":
+            return joined([total, rms_norm(total, 1 + weight)])
+        return joined([total, rms_norm(total - total.mean(1, keepdim=True), weight)])
+
+    inputs = [1 + where.randn(*shape, seed=n, dtype=dtype) for n, shape in enumerate([(70, 48), (70, 48), (48,)])]
+    assert_right(where, lambda *own: joined(layers.add_norm(*own, EPS, where.backend, style)), formula, inputs, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("style", ["offset", "norm_last", "interleaved"])
+def test_the_other_rotations(where, dtype, style):
+    angles, amplitude = 3 * where.randn(40, 12, seed=2), 1.25
+    turn = amplitude * torch.exp(1j * angles.double())[:, None]
+
+    def ours(qkv, weights=(None, None)):
+        rotation = layers.rotation(angles, dtype, style, amplitude)
+        return joined(layers.rotate(qkv, *rotation, 2, *weights, EPS, where.backend, style))
+
+    def head(x, weight):
+        if style == "interleaved":
+            return torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turn)
+        z = torch.complex(*(rms_norm(x, 1 + weight) if style == "offset" else x).chunk(2, 2)) * turn
+        turned = torch.cat([z.real, z.imag], 2)
+        return turned if style == "offset" else rms_norm(turned, weight)
+
+    def formula(qkv, weights=(None, None)):
+        q, k, v = qkv.split([6, 2, 2], 1)
+        return joined([head(q, weights[0]), head(k, weights[1]), v])
+
+    inputs = [where.randn(40, 10, 24, dtype=dtype), where.randn(2, 24, seed=1, dtype=dtype)]
+    assert_right(where, ours, formula, inputs[:1] if style == "interleaved" else inputs, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("spread", [2, 50])
+def test_geglu(where, dtype, spread):
+    def formula(gate_up):
+        gate, up = gate_up.chunk(2, 1)
+        return gate * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) / 2 * up
+
+    gate_up = (spread * where.randn(30, 96)).to(dtype)
+    assert_right(where, lambda x: layers.swiglu(x, where.backend, "gelu_pytorch_tanh"), formula, [gate_up], dtype)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("rows", "inner", "spread"), [(2, 1, 1), (70, 48, 3), (5, 2432, 1), (9, 48, 50)])

@@ -120,6 +120,39 @@ def test_a_kernel_that_is_slightly_off_is_refused_by_name_and_replaced_under_aut
         assert_close(use_everything(device, "auto"), use_everything(device, "torch"), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "variant", "module", "wrong"),
+    [
+        ("norm", (48, True, True, "offset"), "norm", {"STYLE": "plain"}),
+        ("norm", (48, False, False, "centred"), "norm", {"STYLE": "plain"}),
+        ("rope", (4, 16, 1, "offset", True, True), "rope", {"STYLE": "plain"}),
+        ("rope", (4, 16, 1, "norm_last", True, True), "rope", {"STYLE": "plain"}),
+        ("rope", (4, 16, 1, "interleaved", False, False), "rope", {"STYLE": "plain"}),
+        ("swiglu", (64, "gelu_pytorch_tanh"), "swiglu", {"ACTIVATION": "silu"}),
+        ("decode", (2, 16, 1, True, False), "decode", -2),
+        ("decode", (2, 16, 1, False, True), "decode", -1),
+        ("sampler", (True,), "sampler", -1),
+    ],
+    ids=str,
+)
+def test_each_style_of_the_sound_kernels_passes_and_no_other_in_its_place(
+    device, monkeypatch, kernel, variant, module, wrong
+):
+    """`wrong` is other constants, or the place of an argument to leave out."""
+    _backends.choose(kernel, "triton", torch.device(device), torch.bfloat16, *variant)
+    kernels = importlib.import_module(f"cpl_kernels._triton_{module}")
+    sound = kernels.launch
+
+    def broken(*arguments, **constants):
+        if isinstance(wrong, dict):
+            return sound(*arguments, **constants | wrong)
+        return sound(*arguments[:wrong], None, *arguments[wrong:][1:], **constants)
+
+    monkeypatch.setattr(kernels, "launch", broken)
+    with pytest.raises(RuntimeError, match="failed its self-check"):
+        _backends.choose(kernel, "triton", torch.device(device), torch.float32, *variant)
+
+
 def test_a_kernel_that_cannot_be_built_is_replaced_under_auto(device, monkeypatch):
     def refuse(*_, **__):
         raise OSError("no compiler")

@@ -93,7 +93,7 @@ def test_only_scored_rows_reach_the_last_mlp_and_the_head(model_and_oracle):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "unsupported architecture GPT2LMHeadModel"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling 'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "RoPE scaling 'longrope'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 64}, r"gate_proj.weight has shape \[48, 32\]"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),

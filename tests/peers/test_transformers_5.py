@@ -12,16 +12,16 @@ import torch
 from cplcore.prompts.chat import ChatTokenizer
 from tests.commands import finish, start
 from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO
+from tests.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
 
 pytestmark = pytest.mark.peers
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", [*FAMILIES, *NEWER_FAMILIES, "gemma3"])
 def test_round_trip(tiny, cpl, tmp_path, family):
     from tests.model.test_decoder import assert_logprobs_match
 
-    assert "rope_parameters" in json.loads((tiny(family) / "config.json").read_text())
+    assert "rope_parameters" in (tiny(family) / "config.json").read_text()
     adapter, out = write_peft_adapter(tiny(family), tmp_path / "adapter"), tmp_path / "out"
     assert_logprobs_match(tiny(family), str(adapter))
     cpl("export", model=tiny(family), adapter=adapter, out=out)
@@ -57,7 +57,7 @@ def with_tokenizer_of_class(base, folder, name):
 
 
 def test_transformers_4_reads_what_comes_out_as_5_reads_what_went_in(tiny, cpl, tmp_path):
-    bases = {family: tiny(family) for family in ("llama", "mistral", "qwen2", "qwen3")}
+    bases = {family: tiny(family) for family in (*FAMILIES, "gemma3", "cohere2", "hunyuan_v1_dense")}
     for family, name in (("llama", "Llama"), ("qwen3", "Qwen2")):
         bases[f"{name}-class"] = with_tokenizer_of_class(tiny(family), tmp_path / f"base-{name}", name)
     for name, base in bases.items():

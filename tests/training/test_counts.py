@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import counts, models
+from benchmarks import counts, families, models
 from benchmarks.counting import counting
 from benchmarks.training.ours import LORA
 from benchmarks.training.workload import built_in, typical_slice
@@ -176,5 +176,27 @@ def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkey
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         PackedPass(model)(batch).sum().backward()
-    batch.visible_keys = 0  # the counter cannot see into our attention
+    batch.visible_keys = lambda window: 0  # the counter cannot see into our attention
     assert useful_flops(model, batch) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", ["Gemma 3 4B", "Aya Expanse 8B", "Hunyuan-MT 7B"])
+def test_the_other_families_keep_to_the_fused_path_and_to_their_estimate(name):
+    groups, shape = built_in(12, 1000), families.MODELS[name] | {"num_hidden_layers": 6, "vocab_size": 1000}
+    own, llama = (counts.meta_model(models.shape_config(own)) for own in families.with_its_llama(shape).values())
+    step = counts.count_step(own, groups)
+    assert step.launches.total() <= counts.count_step(llama, groups).launches.total() + 6 * 6 + 12
+    allocated = step.peak / tokens_of(groups)
+    assert allocated < footprint(own, torch.bfloat16, GPU, 1).a_token < 1.6 * allocated
+
+
+def test_the_flops_with_a_parallel_mlp_and_a_window(tiny, tmp_path):
+    adapter, ids = str(write_peft_adapter(tiny("cohere2"), tmp_path)), np.arange(41, dtype=np.int32)
+    theirs = Oracle(tiny("cohere2"), adapter).model
+    with FlopCounterMode(display=False) as counter:
+        theirs(input_ids=torch.arange(40)[None]).logits.sum().backward()
+    visible = 40 * 41 // 2 + 7 * 8 // 2 + 33 * 7  # in the full layer, and in the one with a window of 7
+    expected = counter.get_flop_counts()["Global"][torch.ops.aten.mm] + 12 * 32 * visible
+    assert (
+        useful_flops(decoder_of(tiny("cohere2"), adapter), PackedBatch([Completion(ids[:1], ids[1:])], CPU)) == expected
+    )

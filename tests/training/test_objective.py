@@ -34,9 +34,9 @@ def first_step(folder, adapter, ranks, data, **options):
     return trainer, trainer.prepare(groups_of(model.tokenizer, data, **options))
 
 
-def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=2e-5, **settings):
+def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=2e-5, pairs=PAIRS, **settings):
     adapter = write_peft_adapter(model, tmp_path / "adapter")
-    data = write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
+    data = write_jsonl(tmp_path / "pairs.jsonl", pairs)
     usual = {"objective": "cpl", "data": data, "dtype": "float32", "max_grad_norm": 1e9}
     trainer, step = first_step(model, adapter, Ranks(device), **usual | settings)
     figures, _ = trainer.finish(step, trainer.launch(step), lr=0.0)

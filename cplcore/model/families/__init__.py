@@ -8,4 +8,11 @@ FAMILIES = {
     "mistral": "mistral:shape",
     "qwen2": "qwen:qwen2_shape",
     "qwen3": "qwen:qwen3_shape",
+    "gemma2": "gemma:gemma2_shape",
+    "gemma3_text": "gemma:gemma3_shape",
+    "cohere": "cohere:cohere_shape",
+    "cohere2": "cohere:cohere2_shape",
+    "hunyuan_v1_dense": "hunyuan:shape",
 }
+# What stands before ForCausalLM, where that is not the `model_type`.
+CLASS_NAMES = {"gemma3_text": "Gemma3", "hunyuan_v1_dense": "HunYuanDenseV1"}

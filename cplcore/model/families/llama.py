@@ -2,7 +2,8 @@
 
 from typing import Any
 
+from cplcore.model.families.keys import attention_biases, stated
+
 
 def shape(raw: dict[str, Any]) -> dict[str, Any]:
-    bias = raw.get("attention_bias", False)
-    return {"qkv_bias": bias, "out_bias": bias, "mlp_bias": raw.get("mlp_bias", False)}
+    return attention_biases(raw) | stated(raw, mlp_bias=False)

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from cplcore.model.families.keys import attention_biases, windows
 
-def _window(raw: dict[str, Any]) -> int | None:
-    return raw.get("sliding_window", 4096) if raw.get("use_sliding_window") else None
+
+def _later_layers_slide(raw: dict[str, Any]) -> dict[str, Any]:
+    if not raw.get("use_sliding_window") or raw.get("sliding_window", 4096) is None:
+        return {}
+    return windows(raw, lambda layer: layer >= raw.get("max_window_layers", 28))
 
 
 def qwen2_shape(raw: dict[str, Any]) -> dict[str, Any]:
-    return {"qkv_bias": True, "window": _window(raw)}
+    return {"qkv_bias": True} | _later_layers_slide(raw)
 
 
 def qwen3_shape(raw: dict[str, Any]) -> dict[str, Any]:
-    bias, head_dim = raw.get("attention_bias", False), raw.get("head_dim") or 128
-    return {"qk_norm": True, "qkv_bias": bias, "out_bias": bias, "head_dim": head_dim, "window": _window(raw)}
+    return {"qk_norm": True, "head_dim": raw.get("head_dim") or 128} | attention_biases(raw) | _later_layers_slide(raw)
