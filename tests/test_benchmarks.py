@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import models, window
+from benchmarks import families, models, window
 from benchmarks.training import workload
 from cplcore.model.config import ModelConfig
 from cplcore.model.weights import empty_decoder
@@ -75,3 +75,19 @@ def test_training_systems_agree_on_the_loss(tmp_path):
     assert len(systems) == 7 and all(row["loss_error"] < 1e-5 for row in systems.values())
     assert systems["ours"]["mfu"] == systems["ours"]["tflops_a_device"] > 0
     assert json.loads((tmp_path / "result.rank0.trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize(("name", "billions"), [("Gemma 2 2B", 2.61), ("Gemma 3 4B", 3.88), ("Aya Expanse 8B", 8.03)])
+def test_the_families_have_the_published_sizes(name, billions):
+    model = empty_decoder(models.shape_config(families.MODELS[name]))
+    assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 2) == billions
+
+
+def test_a_family_is_timed_and_counted_beside_its_llama(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.MODELS, "Gemma 2 2B", families.shrunk(families.MODELS["Gemma 2 2B"], 32))
+    options = ["--models", "Gemma 2 2B", "--shrink", "0", "--repeats", "1", "--out", str(tmp_path / "result.json")]
+    monkeypatch.setattr(sys, "argv", ["families", *options])
+    families.main()
+    (row,) = json.loads((tmp_path / "result.json").read_text())["models"].values()
+    assert row["ratio"] == row["gflops"]["own"] / row["gflops"]["llama"]
+    assert row["launches"]["own"] > row["launches"]["llama"]

@@ -31,7 +31,7 @@ from cpl_kernels import (
 BF16 = torch.bfloat16
 # Hidden and inner size, heads, key heads, head size, QK-norm, attention's options, type, whether the norms are trained;
 # then any styles of the norm and RoPE, and the activation.
-GELU = "gelu_pytorch_tanh"
+GELU, CAPPED = "gelu_pytorch_tanh", {"window": 4096, "softcap": 50.0}
 LAYERS = {
     "Qwen3-8B": (4096, 12_288, 32, 8, 128, True, {}, BF16, False),
     "Qwen3-4B, all weights": (2560, 9728, 32, 8, 128, True, {}, BF16, True),
@@ -45,14 +45,27 @@ LAYERS = {
         8,
         256,
         False,
-        {"window": 4096, "softcap": 50.0},
+        CAPPED,
         BF16,
         False,
         "offset",
         "plain",
         GELU,
     ),
-    "Gemma-3-4B": (2560, 10_240, 8, 4, 256, True, {"window": 1024}, BF16, False, "offset", "offset", GELU),
+    "Gemma-2-9B with Gemma 3's QK-norm": (
+        3584,
+        14_336,
+        16,
+        8,
+        256,
+        True,
+        CAPPED,
+        BF16,
+        False,
+        "offset",
+        "offset",
+        GELU,
+    ),
     "Aya-Expanse-8B": (4096, 14_336, 32, 8, 128, False, {}, BF16, False, "centred", "interleaved"),
     "Hunyuan-MT-7B, all weights": (4096, 14_336, 32, 8, 128, True, {}, BF16, True, "plain", "norm_last"),
     "Phi-3-mini": (3072, 8192, 32, 32, 96, False, {"window": 2047}, torch.float16, False),

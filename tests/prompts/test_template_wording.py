@@ -76,7 +76,7 @@ def test_every_command_works_and_the_export_takes_both_kinds_of_turn(folder, cpl
     job = {"model": folder, "data": DEMO["test"]}
     cpl("train", **job, objective="sft", src_lang="en", tgt_lang="fr", max_steps=1, out=tmp_path / "sft")
     job |= {"adapter": tmp_path / "sft/adapter", "max_new_tokens": 12}
-    cpl("sample", **job, metric="chrf", min_words=0, min_score=0, out=tmp_path / "sample")
+    cpl("sample", **job, metric="chrf", min_words=0, min_score=-1, max_margin=1, out=tmp_path / "sample")
     pairs = read_jsonl(tmp_path / "sample/pairs.jsonl")
     assert pairs and all("Put this English into French (fr)" in pair["chosen_prompt"] for pair in pairs)
     cpl("train", model=folder, data=tmp_path / "sample/pairs.jsonl", objective="cpl", max_steps=1, out=tmp_path / "cpl")

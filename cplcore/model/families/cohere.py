@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, read_rope, require_values, stated, windows
+from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values, windows
 
 
 def cohere_shape(raw: dict[str, Any]) -> dict[str, Any]:
     require_values(raw, use_qk_norm=False, use_parallel_block=True, use_gated_activation=True)
     require_values(raw, position_embedding_type="rope_gptj", rotary_pct=1)
     return {
-        **stated(raw, logit_scale=0.0625, tie_word_embeddings=True, max_position_embeddings=8192),
+        **or_defaults(raw, logit_scale=0.0625, tie_word_embeddings=True, max_position_embeddings=8192),
         **attention_biases(raw),
         "rms_norm_eps": raw.get("layer_norm_eps", 1e-5),
         "norm_style": "centred",

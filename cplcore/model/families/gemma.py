@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, read_rope, require_values, stated, windows
+from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values, windows
 
 
 def _gemma(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     """The config of a multimodal Gemma 3 leaves out even sizes."""
     require_values(raw, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
-    sizes = stated(raw, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, **defaults)
+    sizes = or_defaults(raw, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, **defaults)
     if not (scalar := raw.get("query_pre_attn_scalar", 256)) or scalar < 0:
         raise ValueError("query_pre_attn_scalar must be positive")
     return {
         **sizes,
-        **stated(raw, num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True),
+        **or_defaults(raw, num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True),
         **attention_biases(raw),
         "activation": "gelu_pytorch_tanh",
         "norm_style": "offset",
@@ -26,7 +26,7 @@ def _gemma(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
 def gemma2_shape(raw: dict[str, Any]) -> dict[str, Any]:
     require_values(raw, rope_scaling=None)
     own = _gemma(raw, vocab_size=256_000, max_position_embeddings=8192)
-    caps = stated(raw, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
+    caps = or_defaults(raw, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     return own | caps | windows(raw | own, lambda layer: layer % 2 == 0)
 
 

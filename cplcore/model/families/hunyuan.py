@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, read_rope, require_values, stated
+from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values
 
 
 def shape(raw: dict[str, Any]) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def shape(raw: dict[str, Any]) -> dict[str, Any]:
     alpha = (scaling.pop("alpha", None) if scaling.get("rope_type") == "dynamic" else None) or 1
     rope = read_rope(raw | {"rope_scaling": scaling})
     return {
-        **stated(raw, rms_norm_eps=1e-5),
+        **or_defaults(raw, rms_norm_eps=1e-5),
         **attention_biases(raw),
         "qk_norm": True,
         "rope_style": "norm_last",

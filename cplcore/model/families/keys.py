@@ -12,7 +12,7 @@ from cplcore.model.rope import Rope
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
-def stated(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+def or_defaults(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     """These keys. A config.json may leave out those that have their family's default."""
     return {key: raw.get(key, default) for key, default in defaults.items()}
 

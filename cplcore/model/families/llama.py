@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, stated
+from cplcore.model.families.keys import attention_biases, or_defaults
 
 
 def shape(raw: dict[str, Any]) -> dict[str, Any]:
-    return attention_biases(raw) | stated(raw, mlp_bias=False)
+    return attention_biases(raw) | or_defaults(raw, mlp_bias=False)
