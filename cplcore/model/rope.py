@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AllowInfNan, NonNegativeFloat, PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Rope:
 
     rope_theta: PositiveFloat
     rope_type: str = "default"
-    factor: PositiveFloat = 1.0
+    factor: Annotated[PositiveFloat, AllowInfNan(False)] = 1.0
     original_max_position_embeddings: PositiveInt = 8192
     # Llama 3.1's
     low_freq_factor: PositiveFloat = 1.0

@@ -99,6 +99,9 @@ def test_yarn_lengthens_the_model(tmp_path):
         ("qwen3", "rope_parameters", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", "rope_scaling", {"type": "dynamic", "alpha": 9}, "alpha"),
         ("qwen3", "rope_scaling", {"type": "yarn"}, "factor"),
+        ("qwen3", "rope_scaling", {"type": "linear", "factor": None}, "factor"),
+        ("qwen3", "rope_scaling", {"factor": 8}, "factor"),
+        ("gemma2", "hidden_size", "wide", None),
         ("qwen3", "rope_scaling", {"type": "yarn", "factor": -1}, "factor"),
     ],
 )

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values, windows
+from cplcore.model.families.keys import (
+    attention_biases,
+    or_defaults,
+    read_rope,
+    require_values,
+    sizes_or_defaults,
+    windows,
+)
 
 
 def _gemma(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     """The config of a multimodal Gemma 3 leaves out even sizes."""
     require_values(raw, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
-    sizes = or_defaults(raw, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, **defaults)
-    if not (scalar := raw.get("query_pre_attn_scalar", 256)) or scalar < 0:
-        raise ValueError("query_pre_attn_scalar must be positive")
+    sizes = sizes_or_defaults(raw, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26, **defaults)
+    (scalar,) = sizes_or_defaults(raw, query_pre_attn_scalar=256).values()
     return {
         **sizes,
         **or_defaults(raw, num_attention_heads=8, num_key_value_heads=4, head_dim=256, tie_word_embeddings=True),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import PositiveInt, TypeAdapter
 
 from cplcore.model.rope import Rope
 
@@ -15,6 +15,11 @@ _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 def or_defaults(raw: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     """These keys. A config.json may leave out those that have their family's default."""
     return {key: raw.get(key, default) for key, default in defaults.items()}
+
+
+def sizes_or_defaults(raw: dict[str, Any], **defaults: int) -> dict[str, int]:
+    """Checked at once, for a family that calculates with them."""
+    return TypeAdapter(dict[str, PositiveInt]).validate_python(or_defaults(raw, **defaults))
 
 
 def require_values(raw: dict[str, Any], **implemented: Any) -> None:
@@ -73,6 +78,8 @@ def read_rope(raw: dict[str, Any], usual_theta: float = 1e4) -> Rope:
     if kind == "yarn":
         original = scaling.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
         require_values(raw, original_max_position_embeddings=original)
-        if "factor" not in scaling:
-            raise ValueError("YaRN's factor is missing")
+    if kind == "default":
+        require_values(scaling, factor=1)
+    elif kind != "dynamic" and "factor" not in scaling:
+        raise ValueError(f"the factor of the RoPE scaling {kind!r} is missing")
     return TypeAdapter(Rope).validate_python({"rope_theta": raw.get("rope_theta", usual_theta)} | scaling)
