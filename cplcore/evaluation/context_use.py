@@ -16,6 +16,7 @@ from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, ratio
 from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition, PromptSettings
+from cplcore.prompts.template_wording import prompter_for
 from cplcore.prompts.wording import Prompter
 
 # From (prompt, answer) texts and a label for the progress bar to summed log-probabilities.
@@ -44,7 +45,7 @@ def contrastive_accuracy(
     right = {}
     for label, (condition, target_before) in contexts.items():
         if settings.includes(condition) and (condition == "sent" or settings.condition or prompter.wording.ctx):
-            own = Prompter(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
+            own = prompter_for(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
             prompts = [own.prompt(item.sentence, condition) for item in items]
             right[label] = _right_answers(items, prompts, logprobs, f"{name} ({label})")
 

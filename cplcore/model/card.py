@@ -9,6 +9,7 @@ from cplcore.model.model import Model
 from cplcore.prompts.chat import as_messages
 from cplcore.prompts.prompt_file import field_names
 from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.template_wording import prompter_for
 from cplcore.prompts.wording import Prompter
 
 _CARD = """---
@@ -67,7 +68,7 @@ def model_card(model: Model, dtype: str, drift: object) -> str:
     has_languages = bool(recorded.get("src_lang") and recorded.get("tgt_lang"))
     settings = PromptSettings().after(recorded | ({} if has_languages else {"src_lang": "en", "tgt_lang": "de"}))
     # With a small budget the placeholders themselves would be cut.
-    prompter = Prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
+    prompter = prompter_for(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
 
     # A folder's path means nothing to the card's readers, and may be private.
     base = Path(name).resolve().name if Path(name).is_dir() else name

@@ -26,7 +26,13 @@ from cplcore.training.losses.base import PairLoss
 from cplcore.training.plan import Plan, make_plan, with_run_defaults
 from cplcore.training.profiling import profiled
 from cplcore.training.reference import reference_logprobs
-from cplcore.training.resuming import claim_for_run, finished_result, plan_to_resume, with_dropout_as_begun
+from cplcore.training.resuming import (
+    claim_for_run,
+    finished_result,
+    plan_to_resume,
+    with_dropout_as_begun,
+    with_length_as_begun,
+)
 from cplcore.training.schedule import endless_steps, learning_rate
 from cplcore.training.settings import TrainAndTranslateSettings, TrainSettings
 from cplcore.training.step_log import StepLog
@@ -146,6 +152,7 @@ def train(
         if "lora_dropout" not in options:
             settings = with_dropout_as_begun(settings, folder)
         with stopwatch.loading():
+            settings = with_length_as_begun(settings, model, folder)
             plan = plan_to_resume(partial(make_plan, model, sources, held_out, settings), folder)
         plan = replace(plan, translated=translated)
         run = claim_for_run(folder, model, plan, settings, own_loss)
