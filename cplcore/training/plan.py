@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from cplcore.corpus.formats.segment import Direction
 from cplcore.model.lora import LoraSpec, short_name
 from cplcore.model.model import Model
-from cplcore.runtime.errors import UserError
+from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.settings import flag
 from cplcore.training.examples import TrainingData, load_groups
 from cplcore.training.groups import Group, fingerprint
