@@ -56,7 +56,7 @@ def run_trl(
         seconds += time.perf_counter() - started
         return result
 
-    class OnOurTokens(DPOTrainer):  # type: ignore[misc]
+    class OnOurTokens(DPOTrainer):
         def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
             return dataset
 

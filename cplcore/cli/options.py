@@ -31,7 +31,7 @@ class _HeldOutFiles(SeveralCorpora):
 class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
 
-    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)
+    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)  # type: ignore[assignment]
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
     valid_data: File | None = option(None, "held-out data of the same kind as --data, for the loss")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")

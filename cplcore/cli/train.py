@@ -26,7 +26,7 @@ def _dry_run(options: TrainOptions, sources: list[CorpusFiles], held_out: Corpus
 
 def run(options: TrainOptions) -> None:
     sources, valid_corpus = options.corpora(), options.valid_corpus and options.held_out(options.valid_corpus)
-    held_out = options.valid_data and options.held_out(options.valid_data, is_corpus=not valid_corpus)
+    held_out = options.held_out(options.valid_data, is_corpus=not valid_corpus) if options.valid_data else None
     if options.dry_run:
         return _dry_run(options, sources, held_out) if os.environ.get("RANK", "0") == "0" else None
     with join_ranks(options.device, sharded=not options.lora_rank) as ranks:

@@ -41,7 +41,7 @@ def weighted(sources: Sequence[list[Group]], names: Sequence[object], settings: 
 def repeats(runs: Sequence[list[Group]], seed: int, epoch: int) -> list[int]:
     """How often each run comes in this epoch. After any number of epochs, that is within one of its due."""
     weights = np.array([sum(group.weight for group in run) / len(run) for run in runs])
-    directions = [str(run[0].direction) for run in runs]
+    directions = np.unique([str(run[0].direction) for run in runs], return_inverse=True)[1]
     order = np.lexsort((np.random.default_rng(seed).random(len(runs)), directions, weights))
     # Each begins where the one before it ends, so what one part's runs round away cancels out in every epoch.
     starts = np.empty(len(runs))

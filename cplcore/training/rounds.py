@@ -46,7 +46,8 @@ def _train_round(
                 model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed}
             )
             pairs = select(candidates, out=folder, **settings.given(SelectSettings))
-    train(model, pairs, out=out and out / "train", **settings.of_training | {"seed": seed})
+    options: dict[str, Any] = settings.of_training | {"seed": seed}
+    train(model, pairs, out=out and out / "train", **options)
 
 
 def train_rounds(
