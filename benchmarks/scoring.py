@@ -21,8 +21,8 @@ from cplcore.corpus.corpus import Sentence, place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.metrics.comet import CometMetric
+from cplcore.evaluation.metrics.ranking import score_sentences
 from cplcore.evaluation.settings import MetricSettings
-from cplcore.preference.candidate_scores import score_sentences
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
 
@@ -38,7 +38,7 @@ def _reworded(text: str, chance: random.Random) -> str:
     return " ".join(chance.sample(words, len(words)))
 
 
-def workload(data: Path, size: int) -> tuple[list[Sentence], list[list[str]]]:
+def workload(data: Path, size: int, each: int = CANDIDATES) -> tuple[list[Sentence], list[list[str]]]:
     """Sentences with full context, and candidates of the reference's length that all differ: our worst case.
 
     A corpus that is too short is gone through again with its words in another order.
@@ -54,7 +54,7 @@ def workload(data: Path, size: int) -> tuple[list[Sentence], list[list[str]]]:
 
     def candidates(reference: str) -> list[str]:
         texts = {reference: None}
-        while len(texts) <= CANDIDATES:
+        while len(texts) <= each:
             texts[_reworded(reference, chance)] = None
         return list(texts)[1:]
 

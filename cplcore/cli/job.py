@@ -67,7 +67,7 @@ def inputs_of(options: Settings) -> dict[Path, str]:
     found = {}
     for name, given in options:
         for value in given if isinstance(given, list) else [given]:
-            if isinstance(value, str) and name in ("metric", "metrics", "qe_metric", "metric_models"):
+            if isinstance(value, str) and name in ("metric", "metrics", "qe_metric", "mbr_metric", "metric_models"):
                 value = value.partition("=")[2] or value.rpartition(":")[0]
             elif name == "out" or not (isinstance(value, Path) or name in ("data", "model", "adapter", "recipe")):
                 continue

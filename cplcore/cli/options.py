@@ -55,6 +55,8 @@ class SampleOptions(SampleSettings, SelectSettings, ModelSettings, SeveralCorpor
             self.require("model", "data")
         elif self.model or self.adapter or self.data:
             raise UserError("--candidates selects again from a file; leave out --model, --adapter and --data")
+        elif self.add_reference or self.add_outputs:
+            raise UserError("--candidates selects among those in its file; leave out --add-reference and --add-outputs")
 
 
 class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
@@ -80,6 +82,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
         if self.hyp:
             if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
+            if self.mbr:
+                raise UserError("--hyp scores files, and --mbr decodes with a model; leave out one of them")
             if not (self.ref or self.data):
                 raise UserError("--hyp needs --ref, or a corpus with references as --data")
         elif not self.model:

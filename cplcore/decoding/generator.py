@@ -113,6 +113,12 @@ class Generator:
         _count_cut_off([output for outputs in translations for output in outputs])
         return translations
 
+    def _one_each(
+        self, sentences: Sequence[Sentence], condition: Condition, journal: Journal, label: str
+    ) -> list[Translation]:
+        tasks = self.tasks([(sentence, condition, (None,)) for sentence in sentences])
+        return [output for (output,) in self._run(tasks, journal, label)]
+
     def translate(self, sentences: Sequence[Sentence], condition: Condition, journal: Journal) -> list[Translation]:
         """Greedy translations, in order and each on one line. An empty source gets an empty one."""
         self.require_same_texts(sentences)
@@ -131,8 +137,8 @@ class Generator:
                 if feeds_back
                 else f"translate ({condition})"
             )
-            tasks = self.tasks([(sentences[number], condition, (None,)) for number in numbers])
-            for number, (output,) in zip(numbers, self._run(tasks, journal, label), strict=True):
+            outputs = self._one_each([sentences[number] for number in numbers], condition, journal, label)
+            for number, output in zip(numbers, outputs, strict=True):
                 translations[number], sentence = output._replace(text=one_line(output.text)), sentences[number]
                 if feeds_back:
                     sentence.document[sentence.index] = sentence.segment._replace(ref=translations[number].text)

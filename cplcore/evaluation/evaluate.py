@@ -7,10 +7,10 @@ from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.corpus.reading import as_corpus
-from cplcore.decoding.generator import Generator
 from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
 from cplcore.evaluation.hypotheses import system_names
+from cplcore.evaluation.mbr import generator_for
 from cplcore.evaluation.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
@@ -32,7 +32,7 @@ class _ModelEvaluation:
         self, model: Model, corpus: Corpus, metrics: Sequence[MetricChoice], settings: EvaluateSettings
     ) -> None:
         """Checks every input, and loads no weights."""
-        self.model, self.settings, self.generator = model, settings, Generator(model, settings)
+        self.model, self.settings, self.generator = model, settings, generator_for(model, settings, corpus)
         self.card = Scorecard(corpus, metrics, settings, model.ranks, settings.cxmi)
         self.conditions = model.prompter.conditions_for(corpus, settings)
         if settings.rerank:
@@ -95,7 +95,7 @@ def evaluate(
         job = None
         if corpus is not None:
             job = _ModelEvaluation(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
-        elif not test_sets or settings.rerank or settings.cxmi:
+        elif not test_sets or settings.rerank or settings.cxmi or settings.mbr:
             raise UserError("a corpus is required")
         folder.claim([*EVAL_FILES, *(job.files if job else ())])
         folder.recorded |= model.loaded.check_kernels().record()

@@ -1,7 +1,8 @@
-"""What `cpl eval` reads beside a corpus: further references, and other systems' outputs."""
+"""What is read beside a corpus: further references, and other systems' outputs."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -15,6 +16,7 @@ from cplcore.corpus.languages import same_language
 from cplcore.corpus.reading import as_corpus, read_corpora
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.settings import StrPath
 from cplcore.runtime.text import PARQUET, read_lines
 
 _BETWEEN_DOCUMENTS = ("", "<d>")
@@ -117,6 +119,15 @@ def _aligned_rows(path: Path, sentences: Corpus) -> list[str]:
 def read_aligned(path: Path, corpus: Corpus) -> list[str]:
     """A system's output for each sentence."""
     return _aligned_rows(path, corpus) if _has_rows(path) else _aligned_lines(path, corpus)
+
+
+def aligned_outputs(name: str, given: StrPath | Iterable[str], test_set: Corpus) -> list[str]:
+    texts = read_aligned(Path(given), test_set) if isinstance(given, str | os.PathLike) else list(given)
+    if len(texts) != len(test_set):
+        raise UserError(f"{name} has {len(texts)} translations, but {test_set.name} has {len(test_set)} segments")
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{name}: each translation must be a string")
+    return texts
 
 
 def _further_reference(path: Path, corpus: Corpus) -> Sequence[str | None]:

@@ -1,19 +1,16 @@
 """Scoring any systems' translations. With BLEU and chrF alone, this imports no PyTorch."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.corpus import Data
 from cplcore.corpus.reading import as_corpus
-from cplcore.evaluation.hypotheses import read_aligned
+from cplcore.evaluation.hypotheses import aligned_outputs
 from cplcore.evaluation.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
 from cplcore.evaluation.scorecard import Scorecard
 from cplcore.evaluation.settings import DEFAULT_METRICS, ScoreSettings
-from cplcore.runtime.errors import UserError
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_record import EVAL_FILES
@@ -24,15 +21,6 @@ _Translations = StrPath | Iterable[str]
 
 def metric_choices(metrics: MetricChoice | Sequence[MetricChoice]) -> Sequence[MetricChoice]:
     return metrics.split(",") if isinstance(metrics, str) else [metrics] if callable(metrics) else metrics
-
-
-def _aligned(name: str, given: StrPath | Iterable[str], test_set: Corpus) -> list[str]:
-    texts = read_aligned(Path(given), test_set) if isinstance(given, str | os.PathLike) else list(given)
-    if len(texts) != len(test_set):
-        raise UserError(f"{name} has {len(texts)} translations, but {test_set.name} has {len(test_set)} segments")
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"{name}: each translation must be a string")
-    return texts
 
 
 def finish_report(evaluation: Evaluation, label: str, folder: OutFolder, settings: dict[str, Any]) -> Report:
@@ -64,7 +52,7 @@ def score(
         card.evaluation.of_files = True
         systems = translations if isinstance(translations, Mapping) and translations else {"output": translations}
         for name, texts in systems.items():
-            card.add(name, _aligned(name, texts, test_set))
+            card.add(name, aligned_outputs(name, texts, test_set))
         folder.claim(EVAL_FILES)
         card.score_all(folder.journal)
         return finish_report(card.evaluation, "", folder, settings.model_dump(mode="json"))

@@ -1,21 +1,29 @@
 """What scores depend on, and what an evaluation measures."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import field_validator
+from pydantic import field_serializer, field_validator
 
 from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import DecodeSettings
-from cplcore.evaluation.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, NotForDirection, model_slot
+from cplcore.evaluation.metrics import (
+    COMET_FAMILY,
+    COMET_WITH_CONTEXT,
+    DEFAULT_MODELS,
+    NotForDirection,
+    model_slot,
+)
 from cplcore.prompts.settings import CONDITIONS, Condition
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.settings import Count, Files, Names, Preset, PresetSettings, flag, option
+from cplcore.runtime.settings import Count, Factor, Files, Names, Preset, PresetSettings, flag, option
 
 DEFAULT_METRICS = ("bleu", "chrf")
 RERANKINGS = ("prob", "qe", "oracle")
+MBR_OPTIONS = ("mbr", "mbr_metric", "mbr_temperature", "mbr_top_p", "mbr_seed")
 
 
 class MetricModels(PresetSettings, Languages):
@@ -95,7 +103,27 @@ class QualitySettings(MetricModels):
     qe_metric: str = option("cometkiwi", "the reference-free metric behind --rerank qe")
 
 
-class EvaluateSettings(ScoreSettings, QualitySettings, DecodeSettings):
+class MbrSettings(DecodeSettings, MetricModels):
+    """MBR decoding"""
+
+    # Not `seed` and `temperature`: a recipe's [common] would hand those to its finished eval stages.
+    mbr: int | None = option(None, "draw N samples, and keep the one that agrees best with the others", ge=2, le=2**10)
+    mbr_metric: str | Callable[..., Any] = option("chrf", "what measures that: a metric, or MODULE:FUNCTION")
+    mbr_temperature: Factor = option(0.7, "of those samples", ge=1e-30)
+    mbr_top_p: float | None = option(None, "draw from the likeliest tokens that hold this probability", gt=0, le=1)
+    mbr_seed: int = option(0, "seeds those samples", ge=0)
+
+    @field_serializer("mbr_metric")
+    def _by_name(self, metric: Any) -> str:
+        return getattr(metric, "__name__", str(metric))
+
+    def _check(self) -> None:
+        for name in MBR_OPTIONS if not self.mbr else ():
+            if getattr(self, name) != MbrSettings.model_fields[name].default:
+                raise UserError(f"{flag(name)} goes with --mbr N")
+
+
+class EvaluateSettings(ScoreSettings, QualitySettings, MbrSettings):
     """A model's use of context"""
 
     rerank: Names = option([], f"also choose between the two conditions' outputs, by any of: {', '.join(RERANKINGS)}")
@@ -110,7 +138,7 @@ class EvaluateSettings(ScoreSettings, QualitySettings, DecodeSettings):
             raise UserError("--rerank and --cxmi compare the two conditions; leave out --condition")
 
 
-class TranslateSettings(DecodeSettings, QualitySettings):
+class TranslateSettings(MbrSettings, QualitySettings):
     """Conditions"""
 
     condition: Condition | None = option(None, "translate sentences alone, or in context (default: ctx, in documents)")

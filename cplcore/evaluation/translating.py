@@ -5,7 +5,7 @@ from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.corpus.reading import as_corpus
-from cplcore.decoding.generator import Generator
+from cplcore.evaluation.mbr import generator_for
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.settings import TranslateSettings
 from cplcore.model.model import Model
@@ -37,7 +37,7 @@ def _in_place(corpus: Corpus, texts: list[str]) -> list[str]:
 
 
 def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
-    generator, conditions = Generator(model, settings), model.prompter.conditions_for(corpus, settings)
+    generator, conditions = generator_for(model, settings, corpus), model.prompter.conditions_for(corpus, settings)
     if settings.rerank:
         require_both(conditions, corpus)
     estimator = quality_estimator(settings, model.ranks, corpus) if settings.rerank == "qe" else None

@@ -1,61 +1,38 @@
 """A metric's scores of candidates: computed over the ranks, or taken from their file."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cplcore.corpus.corpus import Sentence, place_in_documents
+from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
-from cplcore.evaluation.metrics.base import Metric, journal_for, mix_key
-from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_version
-from cplcore.evaluation.settings import MetricModels, MetricSettings
+from cplcore.evaluation.metrics.consensus import consensus_name
+from cplcore.evaluation.metrics.loading import MetricChoice, metric_version
+from cplcore.evaluation.metrics.ranking import ranking_metric, score_sentences, try_metric
+from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, keep_records
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
-from cplcore.runtime.journal import Journal
 from cplcore.runtime.ledger import require_ours
 from cplcore.runtime.out_folder import OutFolder
 
-# Sentences that are scored together: enough to fill batches, and few enough to lose to a kill.
-SCORED_TOGETHER = {"cpu": 16, "cuda": 96}
+WITHOUT_REFERENCES = "to go without, add --consensus, or use a --metric that needs none, such as cometkiwi"
 
 
-def try_metric(metric: Metric, sentence: Sentence) -> None:
-    """Score once: whatever is wrong with the metric shows now, not after hours of sampling."""
-    metric.score_candidates([sentence], [sentence.ref or sentence.src])
-
-
-def score_sentences(
-    metric: Metric, sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], journal: Journal
-) -> list[dict[str, Any]]:
-    """For each sentence, `scores` of its candidates by metric, and `tallies`."""
-    documents, directions = {id(sentence.document): sentence.document for sentence in sentences}, mix_key(sentences)
-    hashes = {
-        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in rows], *directions(rows)])
-        for key, rows in documents.items()
-    }
-    keys = [digest([hashes[id(s.document)], s.index, own]) for s, own in zip(sentences, texts, strict=True)]
-
-    def work(numbers: list[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-        size = SCORED_TOGETHER[journal.ranks.device.type]
-        for start in range(0, len(numbers), size):
-            batch = numbers[start : start + size]
-            owners = [sentences[n] for n in batch for _ in texts[n]]
-            columns = metric.score_candidates(owners, [text for n in batch for text in texts[n]])
-            unread = {name: iter(column) for name, column in columns.items()}
-            for number in batch:
-                own = {name: list(islice(column, len(texts[number]))) for name, column in unread.items()}
-                tallies = {name: round(sum(own.pop(name))) for name in metric.tallies if name in own}
-                yield number, {"scores": own, "tallies": tallies}
-
-    return journal_for(metric, journal).map(keys, work, f"score ({metric.name})", "sentence")
+def _stored_as(name: str, record: CandidateSet, consensus: bool) -> tuple[str, dict[str, str]]:
+    """The scores' key, and what they depend on beside the metric: a consensus holds only among the same candidates."""
+    return (consensus_name(name), {"among": digest(_texts([record]))}) if consensus else (name, {})
 
 
 def store_with_scores(
-    records: Iterable[CandidateSet], results: list[dict[str, Any]], name: str, settings: MetricModels, folder: OutFolder
+    records: Iterable[CandidateSet],
+    results: list[dict[str, Any]],
+    name: str,
+    consensus: bool,
+    settings: MetricModels,
+    folder: OutFolder,
 ) -> list[CandidateSet] | Records[CandidateSet]:
     """`results` are those of `score_sentences`, by the metric `name`."""
 
@@ -63,11 +40,12 @@ def store_with_scores(
         version = metric_version(name, settings.metric_settings(name))
         for record, result in zip(records, results, strict=True):
             for part, scores in result["scores"].items():
-                if scored_with := settings.metric_settings(part) | version:
-                    record.scored_with[part] = scored_with
+                key, among = _stored_as(part, record, consensus)
+                if scored_with := settings.metric_settings(part) | version | among:
+                    record.scored_with[key] = scored_with
                 for candidate, value in zip(record.candidates, scores, strict=True):
-                    candidate.scores[part] = value
-            yield record.ranked_by(name)
+                    candidate.scores[key] = value
+            yield record.ranked_by(consensus_name(name) if consensus else name)
 
     def remove_pairs(path: Path) -> None:
         require_ours(path / PAIRS_FILE)
@@ -99,7 +77,7 @@ def _check_context(records: Records[CandidateSet]) -> None:
 
 
 def _score_again(
-    records: Records[CandidateSet], choice: MetricChoice, settings: MetricModels, folder: OutFolder
+    records: Records[CandidateSet], choice: MetricChoice, consensus: bool, settings: MetricModels, folder: OutFolder
 ) -> list[CandidateSet] | Records[CandidateSet]:
     rows = [Segment(r.doc or None, r.src, r.ref, direction=Direction(r.src_lang, r.tgt_lang)) for r in records]
     if not rows:
@@ -110,9 +88,12 @@ def _score_again(
     if choice in COMET_WITH_CONTEXT:
         _check_context(records)
     sentences, texts = place_in_documents(rows), _texts(records)
-    metric = load_metric(choice, settings.part(MetricSettings), folder.ranks, sentences, to_rank=True)
+    metric = ranking_metric(choice, settings, folder.ranks, sentences, consensus)
     if metric.needs_reference and (bare := [sentence for sentence in sentences if not (sentence.ref or "").strip()]):
-        raise UserError(f"{records.source}: {metric.name} needs references, and {len(bare)} sentences have none")
+        raise UserError(
+            f"{records.source}: {metric.name} needs references, and {len(bare)} sentences have none; "
+            f"{WITHOUT_REFERENCES}"
+        )
 
     def require_same_candidates(path: Path) -> None:
         if (target := path / CANDIDATES_FILE).is_file() and _texts(Records(CandidateSet, target)) != texts:
@@ -124,11 +105,11 @@ def _score_again(
     try_metric(metric, sentences[0])
     results = score_sentences(metric, sentences, texts, folder.journal)
     metric.release()
-    return store_with_scores(records, results, metric.name, settings, folder)
+    return store_with_scores(records, results, metric.name, consensus, settings, folder)
 
 
 def with_scores_of(
-    choice: MetricChoice, records: Records[CandidateSet], settings: MetricModels, folder: OutFolder
+    choice: MetricChoice, consensus: bool, records: Records[CandidateSet], settings: MetricModels, folder: OutFolder
 ) -> Iterable[CandidateSet]:
     """With that metric's scores, which are computed unless they are stored with the same settings."""
     if records.path and records.path.is_fifo():
@@ -136,7 +117,8 @@ def with_scores_of(
     if isinstance(choice, str):
         given = settings.metric_settings(choice, with_defaults=False)
         given |= metric_version(choice, given)
-        if all(record.has_scores(choice, given) for record in records):
-            return (record.ranked_by(choice) for record in records)
-        log.info("%s lacks %s scores with these settings; computing them", records.source, choice)
-    return _score_again(records, choice, settings, folder)
+        key = consensus_name(choice) if consensus else choice
+        if all(record.has_scores(key, given | _stored_as(choice, record, consensus)[1]) for record in records):
+            return (record.ranked_by(key) for record in records)
+        log.info("%s lacks %s scores with these settings; computing them", records.source, key)
+    return _score_again(records, choice, consensus, settings, folder)

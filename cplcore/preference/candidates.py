@@ -1,23 +1,27 @@
 """Sampling candidates under both conditions, over the ranks and resumable."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cplcore.corpus.corpus import Corpus, Data, Sentence
+from cplcore.corpus.corpus import Corpus, Data, Sentence, no_references
 from cplcore.corpus.reading import as_corpus
-from cplcore.decoding.generator import Generator
+from cplcore.decoding.generator import Generator, Translation
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
-from cplcore.evaluation.metrics.loading import MetricChoice, load_metric
-from cplcore.evaluation.settings import MetricSettings
+from cplcore.evaluation.metrics.loading import MetricChoice
+from cplcore.evaluation.metrics.ranking import ranking_metric, score_sentences, try_metric
 from cplcore.model.model import Model
-from cplcore.preference.candidate_scores import score_sentences, store_with_scores, try_metric
+from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_scores
+from cplcore.preference.outside import outside_candidates
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, Candidate, CandidateSet, Records
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings
+from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.out_folder import Out, OutFolder
+
+_Drawn = dict[Condition, tuple[Prompt, list[Translation]]]
 
 
 def _draw(
@@ -26,37 +30,45 @@ def _draw(
     conditions: Sequence[Condition],
     settings: SampleSettings,
     journal: Journal,
-) -> tuple[list[list[str]], Iterator[CandidateSet]]:
-    """Each sentence's candidates as texts, and as records that are made only when they are written."""
+) -> list[_Drawn]:
     generator.require_same_texts(sentences)
+    if not settings.decodes:
+        return generator.model.ranks.share_out(
+            sentences, lambda own: [{c: (generator.prompter.prompt(s, c), []) for c in conditions} for s in own]
+        )
     wanted: list[Wanted] = []
     for sentence in sentences:
         for condition in conditions:
             seeds = [sample_seed(settings.seed, sentence, condition, number) for number in range(settings.samples)]
             wanted.append((sentence, condition, (*seeds, None) if settings.greedy else tuple(seeds)))
     tasks = generator.tasks(wanted)
-    contexts = generator.model.ranks.share_out(sentences, lambda own: list(map(generator.prompter.context, own)))
-    results = zip(tasks, generator.run(tasks, journal, "sample"), strict=True)
-    sampled = [{condition: next(results) for condition in conditions} for _ in sentences]
-    records = (
-        CandidateSet(
-            doc=sentence.doc or "",
-            index=sentence.index,
-            src=sentence.src,
-            ref=sentence.ref or "",
-            src_lang=sentence.src_lang,
-            tgt_lang=sentence.tgt_lang,
-            context=context,
-            prompts={condition: task.prompt for condition, (task, _) in own.items()},
-            candidates=[
-                Candidate(condition=condition, text=output.text, score=0, cut_off=output.cut_off)
-                for condition, (_, outputs) in own.items()
-                for output in outputs
-            ],
-        )
-        for sentence, context, own in zip(sentences, contexts, sampled, strict=True)
+    results = zip((task.prompt for task in tasks), generator.run(tasks, journal, "sample"), strict=True)
+    return [{condition: next(results) for condition in conditions} for _ in sentences]
+
+
+def _record(sentence: Sentence, context: str, drawn: _Drawn, outside: dict[str, str]) -> CandidateSet:
+    sampled = [
+        Candidate(condition=condition, text=output.text, score=0, cut_off=output.cut_off)
+        for condition, (_, outputs) in drawn.items()
+        for output in outputs
+    ]
+    return CandidateSet(
+        doc=sentence.doc or "",
+        index=sentence.index,
+        src=sentence.src,
+        ref=sentence.ref or "",
+        src_lang=sentence.src_lang,
+        tgt_lang=sentence.tgt_lang,
+        context=context,
+        prompts={condition: prompt for condition, (prompt, _) in drawn.items()},
+        candidates=sampled + [Candidate(origin=origin, text=text, score=0) for origin, text in outside.items()],
     )
-    return [[output.text for _, outputs in own.values() for output in outputs] for own in sampled], records
+
+
+def _with_reference(corpus: Corpus) -> list[Sentence]:
+    if all(sentence.ref is None for sentence in corpus):
+        raise UserError(f"{no_references(corpus.name)}; {WITHOUT_REFERENCES}")
+    return corpus.complete_sentences()
 
 
 def _with_source(corpus: Corpus) -> list[Sentence]:
@@ -72,24 +84,42 @@ def sample(
 ) -> list[CandidateSet] | Records[CandidateSet]:
     """Each sentence with its candidates, scored by a metric: a name, or a function as for `score`.
 
-    With `out`, they are written to that folder, and a call that was stopped resumes.
+    `add_outputs` is files, or a dict from a system's name to its file or texts. With `out`, the candidates are
+    written to that folder, and a call that was stopped resumes.
     """
+    named = options["add_outputs"] if isinstance(options.get("add_outputs"), Mapping) else None
+    if named is not None:
+        options["add_outputs"] = list(named)
     settings = SampleSettings.checked(options).with_defaults(model.prompting.languages)
     generator = Generator(model, settings, Sampling(settings.temperature, settings.top_k, settings.top_p))
     with OutFolder.of(out, "sample", model.ranks) as folder:
         whole = as_corpus(corpus, settings.languages)
-        ranking = load_metric(metric, settings.part(MetricSettings), model.ranks, whole, to_rank=True)
-        sentences = whole.complete_sentences() if ranking.needs_reference else _with_source(whole)
+        ranking = ranking_metric(metric, settings, model.ranks, whole, settings.consensus)
+        sentences = _with_reference(whole) if ranking.needs_reference else _with_source(whole)
+        outside = outside_candidates(whole, sentences, settings, named)
+        if settings.add_reference and ranking.needs_reference:
+            log.warning(
+                "%s scores the reference against itself, so it will win, often by more than --max-margin; "
+                "--consensus or a --metric such as cometkiwi judges it like any other",
+                ranking.name,
+            )
         conditions = model.prompter.conditions_for(whole, settings)
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])
         ranking.release()
-        model.loaded.check_kernels()
+        if settings.decodes:
+            model.loaded.check_kernels()
 
-        texts, records = _draw(generator, sentences, conditions, settings, folder.journal)
+        drawn = _draw(generator, sentences, conditions, settings, folder.journal)
+        contexts = model.ranks.share_out(sentences, lambda own: list(map(model.prompter.context, own)))
+        texts = [
+            [*(output.text for _, outputs in own.values() for output in outputs), *others.values()]
+            for own, others in zip(drawn, outside, strict=True)
+        ]
         results = score_sentences(ranking, sentences, texts, folder.journal)
         ranking.release()
-        candidates = store_with_scores(records, results, ranking.name, settings, folder)
+        records = map(_record, sentences, contexts, drawn, outside)  # made only as they are written
+        candidates = store_with_scores(records, results, ranking.name, settings.consensus, settings, folder)
         used = settings.model_dump(mode="json") | model.described | {"metric": ranking.name}
-        folder.record(used, **generator.record())
+        folder.record(used, **(generator.record() if settings.decodes else {}))
         return candidates

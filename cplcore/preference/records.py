@@ -19,6 +19,7 @@ from cplcore.runtime.text import InMemory, Record, read_records, validated
 Kind = Literal["sent", "ctx", "cross-best", "cross-worst"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 CANDIDATES_FILE, PAIRS_FILE = "candidates.jsonl", "pairs.jsonl"
+FROM_MODEL, FROM_REFERENCE = "model", "reference"  # any other origin is the name of a system
 _StoredPrompt = Annotated[Prompt, PlainSerializer(lambda own: own if isinstance(own, str) else as_messages(own))]
 _Line = TypeVar("_Line", bound=Record)
 
@@ -26,7 +27,8 @@ _Line = TypeVar("_Line", bound=Record)
 class Candidate(Record):
     model_config = ConfigDict(extra="allow")  # a user's own keys survive when scores are added
 
-    condition: Condition
+    condition: Condition | None = None  # one from outside has none
+    origin: str = FROM_MODEL
     text: str
     score: float
     scores: dict[str, float] = {}  # noqa: RUF012
@@ -34,7 +36,7 @@ class Candidate(Record):
 
 
 class CandidateSet(Record):
-    """One sentence with its sampled translations."""
+    """One sentence with its candidate translations."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -52,7 +54,9 @@ class CandidateSet(Record):
     @model_validator(mode="after")
     def _every_candidate_has_its_prompt(self) -> Self:
         for candidate in self.candidates:
-            if candidate.condition not in self.prompts:
+            if not candidate.condition and candidate.origin == FROM_MODEL:
+                raise ValueError("a candidate lacks the key 'condition', or 'origin' if it is from outside the model")
+            if candidate.condition and candidate.condition not in self.prompts:
                 raise ValueError(f"the key 'prompts.{candidate.condition}' is missing")
         return self
 
@@ -77,9 +81,11 @@ class Pair(Record):
     chosen_prompt: _StoredPrompt
     chosen: str
     chosen_score: float | None = None
+    chosen_origin: str = FROM_MODEL
     rejected_prompt: _StoredPrompt
     rejected: str
     rejected_score: float | None = None
+    rejected_origin: str = FROM_MODEL
     rejected_cut_off: bool = False  # by the length cap, so it has no end-of-turn token
     beta: PositiveFloat | None = None  # in place of --beta, for this pair
 

@@ -8,10 +8,11 @@ from typing import Any
 from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.candidate_scores import with_scores_of
+from cplcore.preference.guards import PairLengths
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Pair, Records, keep_records
 from cplcore.preference.selection import SelectionCounts, select_pairs
-from cplcore.preference.settings import SelectSettings
-from cplcore.runtime.errors import UserError
+from cplcore.preference.settings import DEFAULT_RANKING, SelectSettings
+from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.settings import StrPath
@@ -40,9 +41,12 @@ def _may_be_a_mix(records: Records[CandidateSet]) -> bool:
     return any(direction != first for direction in directions)
 
 
-def _record_origin(folder: OutFolder, metric: MetricChoice | None) -> None:
+def _record_origin(folder: OutFolder, metric: MetricChoice | None, consensus: bool) -> None:
     """Selecting again in the same folder replaces run.json, which must still say how the candidates were sampled."""
-    folder.recorded["settings"]["metric"] = "score" if metric is None else metric_name(metric)
+    folder.recorded["settings"] |= {
+        "metric": "score" if metric is None else metric_name(metric),
+        "consensus": consensus,
+    }
     sampled_with = folder.earlier.get("sampled_with", folder.earlier.get("settings", {}))
     if sampled_with.get("model") and folder.on_main(lambda path: (path / CANDIDATES_FILE).is_file()):
         folder.recorded["sampled_with"] = sampled_with
@@ -52,15 +56,21 @@ def select(
     candidates: StrPath | Iterable[Any],
     *,
     metric: MetricChoice | None = None,
+    consensus: bool = False,
     ranks: Ranks | None = None,
     out: Out = None,
     **options: Any,
 ) -> list[Pair] | Records[Pair]:
-    """The pairs of what `sample` gave, or of a candidates file: by their own scores, unless `metric` is given."""
+    """The pairs of what `sample` gave, or of a candidates file: by their own scores, unless `metric` is given.
+
+    With `consensus`, the metric scores each candidate against the others.
+    """
     settings = SelectSettings.checked(options)
-    records, counts = Records(CandidateSet, candidates), SelectionCounts()
+    if consensus and metric is None:
+        metric = DEFAULT_RANKING
+    records, counts, lengths = Records(CandidateSet, candidates), SelectionCounts(), PairLengths()
     with OutFolder.of(out, "sample", ranks or Ranks()) as folder:
-        sentences = records if metric is None else with_scores_of(metric, records, settings, folder)
+        sentences = records if metric is None else with_scores_of(metric, consensus, records, settings, folder)
         at_limits = Counter(folder.recorded.get("counts", {}).get("candidates"))  # what the metric has counted
 
         def all_pairs() -> Iterator[Pair]:
@@ -68,14 +78,17 @@ def select(
             for sentence in sentences:
                 at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
                 languages = {"src_lang": sentence.src_lang, "tgt_lang": sentence.tgt_lang} if is_mix else {}
-                yield from (pair.model_copy(update=languages) for pair in select_pairs(sentence, settings, counts))
+                lengths.add_sentence(own := select_pairs(sentence, settings, counts))
+                yield from (pair.model_copy(update=languages) for pair in own)
             if not counts.pairs:
                 raise _no_pairs(counts, records.path)
+            if warning := lengths.warning():
+                log.warning("%s", warning)
 
         folder.claim([PAIRS_FILE])
         pairs = keep_records(Pair, all_pairs(), folder, PAIRS_FILE)
         if not folder.has_recorded:  # as it has where the command line has just sampled into it
-            _record_origin(folder, metric)
+            _record_origin(folder, metric, consensus)
         filters = {name: value for name, value in settings if name not in MetricModels.model_fields}
-        folder.record(filters, counts=vars(counts) | {"candidates": at_limits})
+        folder.record(filters, counts=vars(counts) | {"candidates": at_limits}, lengths=vars(lengths))
         return pairs

@@ -1,21 +1,18 @@
 """From a sentence's scored candidates to at most four preference pairs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-import regex
-
 from cplcore.evaluation.comparison import defect
+from cplcore.preference.guards import count_words, guard_against
 from cplcore.preference.records import KINDS, Candidate, CandidateSet, Kind, Pair
 from cplcore.preference.settings import SelectSettings
-from cplcore.prompts.settings import CONDITIONS
+from cplcore.prompts.settings import CONDITIONS, Condition
 
 MARGIN_TOLERANCE = 1e-9
-_UNSPACED = regex.compile(
-    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー、-〿！-／：-？]"
-)
+_OTHER: dict[Condition, Condition] = {"sent": "ctx", "ctx": "sent"}
 _score = attrgetter("score")
 
 
@@ -27,12 +24,8 @@ class SelectionCounts:
     removed_candidates: Counter[str] = field(default_factory=Counter)
     pairs: Counter[str] = field(default_factory=Counter)
     dropped_pairs: Counter[str] = field(default_factory=Counter)
-
-
-def count_words(text: str) -> float:
-    """Words between white space; in scripts written without spaces, two characters are one word."""
-    spaced, unspaced_characters = _UNSPACED.subn(" ", text)
-    return len(spaced.split()) + unspaced_characters / 2
+    chosen_origins: Counter[str] = field(default_factory=Counter)
+    rejected_origins: Counter[str] = field(default_factory=Counter)
 
 
 def _merit(candidate: Candidate) -> tuple[bool, float]:
@@ -40,23 +33,27 @@ def _merit(candidate: Candidate) -> tuple[bool, float]:
     return not candidate.cut_off, candidate.score
 
 
-def _proposals(candidates: list[Candidate], settings: SelectSettings) -> Iterator[tuple[Kind, Candidate, Candidate]]:
+def _proposals(
+    candidates: list[Candidate], prompted: Container[str], settings: SelectSettings
+) -> Iterator[tuple[Kind, Condition, Candidate, Candidate]]:
+    """With the chosen one's condition. One from outside joins both pools, but is never a cross pair's loser."""
     # max and min return the first of equals, which is the rule for ties.
-    pools = {condition: [c for c in candidates if c.condition == condition] for condition in CONDITIONS}
-    for condition, pool in pools.items():
-        if pool:
-            yield condition, max(pool, key=_merit), min(pool, key=_score)
-    if not candidates:
+    own = {condition: [c for c in candidates if c.condition == condition] for condition in CONDITIONS}
+    outside = [candidate for candidate in candidates if not candidate.condition]
+    for condition in CONDITIONS:
+        if condition in prompted and (pool := own[condition] + outside):
+            yield condition, condition, max(pool, key=_merit), min(pool, key=_score)
+    if not all(own.values()):
         return
-    winner = max(pools["sent"] + pools["ctx"], key=_merit)
-    losers = pools["ctx" if winner.condition == "sent" else "sent"]
+    leading = max(CONDITIONS, key=lambda condition: max(map(_merit, own[condition])))
+    winner, losers = max(own[leading] + outside, key=_merit), own[_OTHER[leading]]
     if settings.cross_losers == "below":
         losers = [loser for loser in losers if loser.score < winner.score]
     if losers:
         best, worst = max(losers, key=_score), min(losers, key=_score)
-        yield "cross-best", winner, best
+        yield "cross-best", leading, winner, best
         if worst.text != best.text:
-            yield "cross-worst", winner, worst
+            yield "cross-worst", leading, winner, worst
 
 
 def _reason_to_drop(chosen: Candidate, rejected: Candidate, settings: SelectSettings) -> str | None:
@@ -78,30 +75,36 @@ def select_pairs(sentence: CandidateSet, settings: SelectSettings, counts: Selec
     counts.sentences += 1
     usable = []
     for candidate in sentence.candidates:
-        if fault := defect(candidate.text, sentence.src, sentence.ref):
+        if fault := defect(candidate.text, sentence.src, sentence.ref) or guard_against(
+            candidate.text, sentence, settings
+        ):
             counts.removed_candidates[fault] += 1
         else:
             usable.append(candidate)
 
-    proposals = list(_proposals(usable, settings))
+    proposals = list(_proposals(usable, sentence.prompts, settings))
     counts.dropped_pairs.update(["no candidate to reject"] * (len(KINDS) - len(proposals)))
     pairs = []
-    for kind, chosen, rejected in proposals:
+    for kind, condition, chosen, rejected in proposals:
         if reason := _reason_to_drop(chosen, rejected, settings):
             counts.dropped_pairs[reason] += 1
             continue
         counts.pairs[kind] += 1
+        counts.chosen_origins[chosen.origin] += 1
+        counts.rejected_origins[rejected.origin] += 1
         pairs.append(
             Pair(
                 doc=sentence.doc,
                 index=sentence.index,
                 kind=kind,
-                chosen_prompt=sentence.prompts[chosen.condition],
+                chosen_prompt=sentence.prompts[condition],
                 chosen=chosen.text,
                 chosen_score=chosen.score,
-                rejected_prompt=sentence.prompts[rejected.condition],
+                chosen_origin=chosen.origin,
+                rejected_prompt=sentence.prompts[rejected.condition or condition],
                 rejected=rejected.text,
                 rejected_score=rejected.score,
+                rejected_origin=rejected.origin,
                 rejected_cut_off=rejected.cut_off,
             )
         )

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cplcore.preference.guards import count_words
 from cplcore.preference.records import Candidate, CandidateSet
-from cplcore.preference.selection import SelectionCounts, count_words, select_pairs
+from cplcore.preference.selection import SelectionCounts, select_pairs
 from cplcore.preference.settings import SelectSettings
 from tests.commands import read_jsonl, shared, write_jsonl
 

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -15,8 +15,8 @@ from cplcore.corpus.languages import language_code
 from cplcore.evaluation.report.charts import Chart, line_chart
 from cplcore.evaluation.report.formats import Cell, Number, Table
 from cplcore.evaluation.report.tables import Published
-from cplcore.preference.records import KINDS, PAIRS_FILE, Pair
-from cplcore.preference.selection import count_words
+from cplcore.preference.guards import PairLengths, count_words
+from cplcore.preference.records import FROM_MODEL, KINDS, PAIRS_FILE, Pair
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.run_record import RECORD_FILE
 from cplcore.runtime.text import optional_json_object, read_json_object, read_lines, read_records
@@ -87,6 +87,8 @@ def _mean(values: list[float], digits: int) -> Cell:
 def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
     kept: list[list[Cell]] = []
     lost: list[list[Cell]] = []
+    origins: list[list[Cell]] = []
+    notes = ["Means over the pairs; scores times 100."]
     for label, folder in folders.items():
         by_kind = defaultdict(list)
         for pair in read_records(folder / PAIRS_FILE, Pair):
@@ -98,12 +100,19 @@ def pair_tables(folders: Mapping[str, Path]) -> list[Table]:
             words = [count_words(pair.chosen) for pair in pairs], [count_words(pair.rejected) for pair in pairs]
             means = _mean(chosen, 2), _mean(rejected, 2), _mean(words[0], 1), _mean(words[1], 1)
             kept.append([label, kind, Number(len(pairs), 0), *means])
-        counts = read_json_object(folder / RECORD_FILE).get("counts", {})
+        sides = Counter((pair.chosen_origin, pair.rejected_origin) for pairs in by_kind.values() for pair in pairs)
+        if sides.keys() - {(FROM_MODEL, FROM_MODEL)}:
+            origins += [[label, *names, Number(n, 0)] for names, n in sides.most_common()]
+        record = read_json_object(folder / RECORD_FILE)
+        if warning := PairLengths(**record.get("lengths", {})).warning():
+            notes.append(f"In {label}, {warning}.")
+        counts = record.get("counts", {})
         for key, what in {"removed_candidates": "candidates", "dropped_pairs": "pairs"}.items():
             lost += [[label, what, reason, Number(n, 0)] for reason, n in counts.get(key, {}).items() if n]
     header = ["run", "kind", "pairs", "chosen score", "rejected score", "chosen words", "rejected words"]
     tables = [
-        Table("Preference pairs", header, kept, "Means over the pairs; scores times 100."),
+        Table("Preference pairs", header, kept, " ".join(notes)),
+        Table("Where the pairs came from", ["run", "chosen", "rejected", "pairs"], origins),
         Table("Left out by selection", ["run", "what", "reason", "count"], lost),
     ]
     return [table for table in tables if table.rows]

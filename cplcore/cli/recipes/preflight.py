@@ -8,12 +8,14 @@ from cplcore.cli.download import is_url
 from cplcore.cli.recipes.recipe import Stage
 from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code
-from cplcore.corpus.reading import read_segments
+from cplcore.corpus.reading import read_corpora, read_segments
 from cplcore.corpus.settings import Languages
+from cplcore.evaluation.metrics.consensus import Consensus
 from cplcore.evaluation.metrics.loading import load_metric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelFiles
+from cplcore.preference.outside import outside_candidates
 from cplcore.prompts.conversations import holds_conversations, read_conversations
 from cplcore.prompts.prompt_file import read_prompt_file
 from cplcore.runtime.errors import UserError, require_extra
@@ -48,6 +50,12 @@ def _check(stage: Stage, seen: set[str]) -> None:
                 deque(read_conversations(files.data), maxlen=0)
             elif is_new(files):
                 deque(read_segments(files), maxlen=0)
+    adds_candidates = stage.command == "sample" and (options.add_reference or options.add_outputs)
+    # An adapter's languages may select among the rows, so without our own the count is not known yet.
+    if adds_candidates and (options.languages or options.directions or not options.adapter):
+        read = *options.data, *options.ref, *options.docs, *options.add_outputs
+        if all(map(is_at_hand, read)):
+            outside_candidates(read_corpora(options.corpora(), {}), [], options, None)
 
     # Where only an adapter or the corpus knows the languages, any will do to see whether a metric can be had.
     given = options.part(MetricSettings)
@@ -55,6 +63,8 @@ def _check(stage: Stage, seen: set[str]) -> None:
     for name in stage.metrics:
         if is_new(name, settings):
             load_metric(name, settings, Ranks("cpu"))
+    if values.get("consensus") or values.get("mbr"):
+        Consensus(load_metric(options.mbr_metric if "mbr" in values else options.metric, settings, Ranks("cpu")))
 
 
 def check_stages(stages: list[Stage]) -> None:

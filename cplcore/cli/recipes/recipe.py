@@ -10,6 +10,7 @@ from cplcore.cli.options import VERBS
 from cplcore.cli.parsing import checked_table
 from cplcore.cli.recipes.recipe_file import SHIPPED, Assignment, Assignments, RecipeFile
 from cplcore.corpus.languages import language_code
+from cplcore.evaluation.settings import MBR_OPTIONS
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import File, Settings
 
@@ -42,8 +43,9 @@ class Stage:
     def metrics(self) -> list[str]:
         options = self.options()
         if self.command == "eval":
-            return [*options.metrics, *([options.qe_metric] if "qe" in options.rerank else [])]
-        uses_one = self.command == "sample" and ("metric" in self.values or not options.candidates)
+            choosing = [options.qe_metric] * ("qe" in options.rerank) + [options.mbr_metric] * bool(options.mbr)
+            return [*options.metrics, *choosing]
+        uses_one = self.command == "sample" and ("metric" in self.values or options.consensus or not options.candidates)
         return [options.metric] if uses_one else []
 
     def options(self, **replaced: Any) -> Any:
@@ -99,7 +101,7 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
 
     inherited = set(stage.kind.model_fields)
     if own.keys() & {"candidates", "hyp"}:  # these work from files, with no model
-        inherited -= {"data", *_FOLDER_OR_HUB_NAME}
+        inherited -= {"data", "add_reference", "add_outputs", *MBR_OPTIONS, *_FOLDER_OR_HUB_NAME}
     if "objective" in own and own["objective"].value in (
         "lm",
         "sft",

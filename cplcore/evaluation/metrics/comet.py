@@ -23,7 +23,7 @@ from cplcore.runtime.keeping import reused
 from cplcore.runtime.ranks import Ranks
 
 CONTEXT_SENTENCES = {"paper": 2, "released": 5}
-_WINDOW = 2048  # candidates whose embeddings are held together
+_WINDOW = 2048  # outputs that are scored together
 _KEPT_EMBEDDINGS = 32768  # so that a test set's sources and references serve one system after another
 _in_use = WeakValueDictionary[tuple[str, torch.device], CometModel]()  # so that COMET and d-COMET share one model
 
@@ -105,11 +105,12 @@ class CometMetric(RatioMetric):
             self._said_no_documents = True
             log.warning("the corpus has no documents, so d-COMET has no context and equals COMET")
         pairs, scored = list(zip(sentences, outputs, strict=True)), []
+        known = self._known if keep else {}
         for start in range(0, len(pairs), _WINDOW):
             triples = [self._triple(*pair, part) for pair in pairs[start : start + _WINDOW] for part in self._parts]
             if len(self._known) > _KEPT_EMBEDDINGS:
                 self._known.clear()
-            scored += self.model.score(triples, self._known if keep else {})
+            scored += self.model.score(triples, known)
         table = np.array(scored, np.float64).reshape(len(pairs), len(self._parts), 3)
         if not np.isfinite(table).all():
             cause = "its weights may be damaged" + ", or --comet-dtype float16 too narrow" * (self._dtype == "float16")

@@ -1,7 +1,8 @@
 """BLEU and chrF, by sacrebleu."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from http.client import HTTPException
 from itertools import zip_longest
 from pathlib import Path
@@ -49,6 +50,11 @@ def _references(sentence: Sentence) -> list[str]:
     return [text for text in (sentence.ref, *sentence.segment.more_refs) if text]
 
 
+def _occurrences(counts: Mapping[Any, int]) -> frozenset[Any]:
+    """An n-gram's repeats are numbered, so that two such sets have their clipped matches in common."""
+    return frozenset([*counts, *((gram, n) for gram, count in counts.items() if count > 1 for n in range(1, count))])
+
+
 class SurfaceMetric(Metric):
     is_journaled = False
 
@@ -71,9 +77,26 @@ class SurfaceMetric(Metric):
         self._corpus.num_refs = min(counts) if len(counts) == 1 else -1
         self.signature = str(self._corpus.get_signature())
 
+    def _ngrams(self, text: str) -> list[frozenset[Any]]:
+        """For each order."""
+        found: Any = self._sentence._extract_reference_info([self._sentence._preprocess_segment(text)])["ref_ngrams"]
+        if isinstance(self._sentence, BLEU):
+            orders = range(1, self._sentence.max_ngram_order + 1)
+            return [_occurrences({gram: n for gram, n in found.items() if len(gram) == order}) for order in orders]
+        return list(map(_occurrences, found[0]))
+
+    def _sentence_score(self, output: list[frozenset[Any]], reference: list[frozenset[Any]]) -> float:
+        rows = [(len(ours), len(theirs), len(ours & theirs)) for ours, theirs in zip(output, reference, strict=True)]
+        if isinstance(self._sentence, BLEU):
+            figures = [*rows[0][:2], *(row[2] for row in rows), *(row[0] for row in rows)]
+        else:
+            figures = [figure for row in rows for figure in row]
+        return self._sentence._compute_score_from_stats(figures).score
+
     def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
-        pairs = zip(sentences, outputs, strict=True)
-        return {self.name: [self._sentence.sentence_score(text, [s.ref or ""]).score / 100 for s, text in pairs]}
+        """sacrebleu's `sentence_score`, with each text's n-grams extracted once: a consensus pairs all with all."""
+        pairs, ngrams = zip(sentences, outputs, strict=True), cache(self._ngrams)
+        return {self.name: [self._sentence_score(ngrams(text), ngrams(s.ref or "")) / 100 for s, text in pairs]}
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
         references = [_references(sentence) or [""] for sentence in sentences]
