@@ -11,7 +11,7 @@ from cplcore.decoding.tasks import Wanted, sample_seed
 from cplcore.evaluation.metrics.loading import MetricChoice
 from cplcore.evaluation.metrics.ranking import ranking_metric, score_sentences, try_metric
 from cplcore.model.model import Model
-from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_scores
+from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_scores, warn_of_own_reference
 from cplcore.preference.outside import outside_candidates
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, Candidate, CandidateSet, Records
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings
@@ -97,12 +97,8 @@ def sample(
         ranking = ranking_metric(metric, settings, model.ranks, whole, settings.consensus)
         sentences = _with_reference(whole) if ranking.needs_reference else _with_source(whole)
         outside = outside_candidates(whole, sentences, settings, named)
-        if settings.add_reference and ranking.needs_reference:
-            log.warning(
-                "%s scores the reference against itself, so it will win, often by more than --max-margin; "
-                "--consensus or a --metric such as cometkiwi judges it like any other",
-                ranking.name,
-            )
+        if settings.add_reference:
+            warn_of_own_reference(ranking)
         conditions = model.prompter.conditions_for(whole, settings)
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])

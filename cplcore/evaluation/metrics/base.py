@@ -76,4 +76,4 @@ def mix_key(sentences: Sequence[Sentence]) -> Callable[[Iterable[Sentence | Segm
 
 
 def journal_for(metric: Metric, journal: Journal) -> Journal:
-    return journal if metric.is_journaled else Journal(None, journal.ranks)
+    return journal if metric.is_journaled else Journal(None, journal.ranks, journal.shown)
