@@ -61,7 +61,7 @@ def with_ngrams(name: str, work: Work, ranks: Ranks, repeats: int) -> dict[str, 
         scores = [peer.sentence_score(a, [b]).score / 100 for texts in work[1] for a, b in permutations(texts, 2)]
         return np.reshape(scores, (-1, CANDIDATES, CANDIDATES - 1)).mean(2)
 
-    runs = {"mbr": partial(_scores, Consensus(metric), work, ranks), "sacrebleu": pair_by_pair}
+    runs: dict[str, Any] = {"mbr": partial(_scores, Consensus(metric), work, ranks), "sacrebleu": pair_by_pair}
     difference = float(np.abs(pair_by_pair() - runs["mbr"]()).max())
     seconds = harness.time_side_by_side(runs, torch.device("cpu"), repeats)
     return {"seconds": seconds, "speedup": _ratio(seconds, "sacrebleu", "mbr"), "largest_difference": difference}
