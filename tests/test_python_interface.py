@@ -303,7 +303,7 @@ def test_a_format_a_metric_a_loss_and_a_family_are_each_a_file_and_a_line(tiny, 
     pieces = {
         "corpus/formats": ("FORMATS", '"arrows": Format("new:read", "arrows")'),
         "evaluation/metrics": ("METRICS", '"exact": Listing("new:Exact")'),
-        "training/losses": ("LOSSES", '"hinge": "new:hinge"'),
+        "training/losses": ("LOSSES", '"hinge": LossKind("new:hinge")'),
         "model/families": ("FAMILIES", '"cousin": "new:shape"'),
     }
     for (folder, (table, line)), code in zip(pieces.items(), NEW_FILES.values(), strict=True):

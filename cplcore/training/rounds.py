@@ -14,6 +14,7 @@ from cplcore.preference.selecting import select
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
 from cplcore.runtime.errors import log
 from cplcore.runtime.files import digest
+from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.training.loop import train
 from cplcore.training.plan import with_run_defaults
@@ -26,7 +27,7 @@ def _claim(folder: OutFolder, run: dict[str, Any], rounds: int) -> None:
     """A finished run may be given more rounds, since no round depends on how many follow."""
     folder.claim(names := ["adapter", *(f"round-{number}" for number in range(1, rounds + 1))])
     if folder.path and folder.earlier and folder.on_main(lambda path: any(path.glob(f"round-*/sample/{PAIRS_FILE}"))):
-        require_same_run(folder.path, run, folder.earlier, free={"rounds", "patience"})
+        require_same_run(folder.path, run, folder.earlier, free={"rounds", "patience", "add_outputs"})
     else:
         folder.earlier.pop("rounds", None)
     folder.record(
@@ -72,6 +73,7 @@ def train_rounds(
         texts = digest([(own.doc, own.src, own.ref, own.direction, own.fields) for own in sentences])
         metrics = {"metric": metric_name(metric), "valid_metric": validation.name}
         inputs = {"identity": model.identity, "data": texts, "valid_corpus": validation.fingerprint}
+        inputs["add_outputs"] = digest(list(map(file_digest, settings.add_outputs)))
         _claim(
             folder,
             {"settings": settings.model_dump(mode="json") | model.described | metrics, "inputs": inputs},

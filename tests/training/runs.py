@@ -28,8 +28,9 @@ def assert_identical(out, expected):
 
 
 def assert_equal_to_rounding(out, expected):
+    """In the figures of `expected`, which may be the release's, and so have fewer."""
     for line, expected_line in zip(figures(out), figures(expected), strict=True):
-        assert line == pytest.approx(expected_line, rel=2e-4, abs=2e-5)
+        assert {name: line[name] for name in expected_line} == pytest.approx(expected_line, rel=2e-4, abs=2e-5)
     # A step moves a weight by about the learning rate, 3e-3.
     torch.testing.assert_close(weights(out), weights(expected), atol=1e-4, rtol=0)
 

@@ -10,6 +10,7 @@ from cplcore.cli.options import VERBS
 from cplcore.cli.parsing import checked_table
 from cplcore.cli.recipes.recipe_file import SHIPPED, Assignment, Assignments, RecipeFile
 from cplcore.corpus.languages import language_code
+from cplcore.evaluation.settings import MBR_OPTIONS
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import File, Settings
 from cplcore.training.settings import ONLY_TO_TRANSLATE
@@ -43,10 +44,11 @@ class Stage:
     def metrics(self) -> list[str]:
         options = self.options()
         if self.command == "eval":
-            return [*options.metrics, *([options.qe_metric] if "qe" in options.rerank else [])]
+            choosing = [options.qe_metric] * ("qe" in options.rerank) + [options.mbr_metric] * bool(options.mbr)
+            return [*options.metrics, *choosing]
         if self.command in ("train", "rounds"):
             return [*filter(None, (options.valid_metric, getattr(options, "metric", None)))]
-        uses_one = self.command == "sample" and ("metric" in self.values or not options.candidates)
+        uses_one = self.command == "sample" and ("metric" in self.values or options.consensus or not options.candidates)
         return [options.metric] if uses_one else []
 
     def options(self, **replaced: Any) -> Any:
@@ -102,11 +104,8 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
 
     inherited = set(stage.kind.model_fields)
     if own.keys() & {"candidates", "hyp"}:  # these work from files, with no model
-        inherited -= {"data", *_FOLDER_OR_HUB_NAME}
-    if "objective" in own and own["objective"].value in (
-        "lm",
-        "sft",
-    ):  # so that `--set loss=dpo` finds the pairs' stages
+        inherited -= {"data", "add_reference", "add_outputs", *MBR_OPTIONS, *_FOLDER_OR_HUB_NAME}
+    if "objective" in own and own["objective"].value in ("lm", "sft"):  # so `--set loss=dpo` reaches the others alone
         inherited -= {"loss", "target_margin"}
     if stage.command == "train" and not {*own, *recipe.common} & {"valid_corpus", "valid_metric"}:
         inherited -= ONLY_TO_TRANSLATE  # or a change of them would have it trained again
