@@ -61,7 +61,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
     """Score a model's greedy translations under both conditions, or any systems' output files, and write a report."""
 
     out: File = option(..., "folder for the translations, scores.json and report.html")
-    hyp: Files = option([], "score these systems' outputs, with no model; the first is the baseline")
+    hyp: Files = option([], "compare these systems, with no model: their output files, or folders that eval wrote")
+    baseline: File | None = option(None, "the file or folder that --hyp is compared with (default: its first)")
     ref: Files = option([], "reference translations, one a line; with one --data, BLEU and chrF use every file")
     metrics: Names = option(list(DEFAULT_METRICS), "metrics, separated by commas", min_length=1)
 
@@ -80,8 +81,13 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
         if self.hyp:
             if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
-            if not (self.ref or self.data):
-                raise UserError("--hyp needs --ref, or a corpus with references as --data")
+            need_corpus = [path for path in self.hyp if self.docs or self.directions or not path.is_dir()]
+            if need_corpus and not (self.ref or self.data):
+                raise UserError(f"--hyp needs --ref, or a corpus with references as --data, to score {need_corpus[0]}")
+        elif self.baseline:
+            raise UserError(
+                "--baseline goes with --hyp; to compare two models, evaluate each and give --hyp both folders"
+            )
         elif not self.model:
             raise UserError("--model or --hyp is required")
         elif not self.contrastive or self.ref or self.docs or self.rerank or self.cxmi:

@@ -53,13 +53,12 @@ class _ModelEvaluation:
         for condition in self.conditions:
             outputs = self.generator.translate(card.sentences, condition, journal)
             texts[condition], cut_off[condition] = [o.text for o in outputs], [o.cut_off for o in outputs]
-            card.add(condition, texts[condition]).counts["cut off"] = sum(cut_off[condition])
+            card.add(condition, texts[condition], cut_off[condition])
         folder.recorded |= self.generator.record()
         folder.on_main(partial(self._write, self.conditions))  # now, so that they outlive a metric that fails
 
         def add_reranking(name: str, choices: Sequence[bool]) -> None:
-            output = card.add(name, chosen(texts, choices))
-            output.counts["cut off"] = sum(chosen(cut_off, choices))
+            output = card.add(name, chosen(texts, choices), chosen(cut_off, choices))
             output.counts["taken from ctx"] = sum(a != b for a, b in zip(output.texts, texts["sent"], strict=True))
 
         if self.settings.cxmi:

@@ -148,6 +148,6 @@ def system_names(paths: Sequence[Path]) -> list[str]:
     names = []
     for path in paths:
         seen[path] += 1
-        name = (path.name if owners[path.name] == 1 else str(path)).encode(errors="replace").decode()
+        name = (path.name if path.name and owners[path.name] == 1 else str(path)).encode(errors="replace").decode()
         names.append(name if seen[path] == 1 else f"{name} #{seen[path]}")
     return names

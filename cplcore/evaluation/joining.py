@@ -40,6 +40,9 @@ def joined_evaluation(parts: Mapping[str, Evaluation]) -> Evaluation:
             counts={kind: sum(own.counts.get(kind, 0) for own in each) for kind in each[0].counts},
             scores=means([own.scores for own in each]),
             segment_merits=[merit for own in each for merit in own.segment_merits],
+            cut_off=[is_cut for own in each for is_cut in own.cut_off] if all(own.cut_off for own in each) else [],
+            system=each[0].system,
+            condition=each[0].condition,
         )
     columns = {
         field: [item for own in evaluations for item in getattr(own, field)]

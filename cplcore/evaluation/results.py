@@ -36,6 +36,10 @@ class Output(_Result):
     counts: dict[str, int]
     scores: dict[str, Estimate] = {}
     segment_merits: list[float] = []  # by the lead metric, negated where lower is better; NaN where not scored
+    cut_off: list[bool] = []  # for each segment; empty for a file, and in release 1
+    # Among files: a model's folder gives one system with several conditions.
+    system: str = ""
+    condition: str = ""
 
 
 class Accuracy(_Result):
@@ -49,6 +53,7 @@ class Accuracy(_Result):
 
 class Evaluation(_Result):
     of_files: bool = False  # whether the outputs are other systems' files, or one model's conditions
+    baseline: str = ""  # the system among those files that the others are tested against, if not the first
     resampling: str = ""
     lead_metric: str = ""  # compares single segments
     lower_is_better: list[str] = []

@@ -120,14 +120,15 @@ class Scorecard:
             references=[sentence.ref for sentence in sentences],
         )
 
-    def add(self, name: str, texts: Sequence[str]) -> Output:
+    def add(self, name: str, texts: Sequence[str], cut_off: Sequence[bool] = ()) -> Output:
         defects = [
             defect(text, sentence.src, sentence.ref)
             for sentence, text in zip(self.sentences, texts, strict=True)
             if sentence.src.strip() or not self._has_sources
         ]
         kinds = ("empty", "copied") if self._has_sources else ("empty",)
-        self.evaluation.outputs[name] = Output(texts=list(texts), counts={kind: defects.count(kind) for kind in kinds})
+        counts = {kind: defects.count(kind) for kind in kinds} | ({"cut off": sum(cut_off)} if cut_off else {})
+        self.evaluation.outputs[name] = Output(texts=list(texts), counts=counts, cut_off=list(cut_off))
         return self.evaluation.outputs[name]
 
     def score(self, name: str, journal: Journal) -> None:

@@ -1,12 +1,18 @@
 """report.html in a real browser. The texts are model-written."""
 
 import random
+import re
 import shutil
 
 import pytest
 
+from cplcore import score
+from cplcore.evaluation.report.report import Report
+from cplcore.evaluation.results import Evaluation
 from tests.commands import write_jsonl
 from tests.evaluation.common import write_text
+from tests.evaluation.test_differences import RELEASE, SYSTEMS, by_length, distance, undefined
+from tests.evaluation.test_directions import CHAT, TURNS
 
 pytestmark = pytest.mark.slow
 
@@ -21,13 +27,32 @@ HOSTILE_NAME = r"<script>=1+1 \input{x}"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not path:
         pytest.skip("needs chromium on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Offline. Whatever the page logs, throws or asks for fails the test."""
+    page, events = browser.new_context(offline=True, viewport={"width": 1100, "height": 900}).new_page(), []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda detail: events.append(detail))
+    page.on("request", lambda request: request.url.endswith("/report.html") or events.append(request))
+
+    def opened(path):
+        page.goto(path.as_uri())
+        page.wait_for_selector("#comparison")
+        return page
+
+    yield opened
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert (page.title(), page.locator("img").count(), events) == ("CPL report", 0, [])
 
 
 @pytest.fixture
@@ -46,34 +71,70 @@ def report(cpl, tmp_path):
     return tmp_path / "report.html"
 
 
-def test_the_page_works_offline_at_full_size(browser, report):
-    page, events = browser.new_context(offline=True, viewport={"width": 1100, "height": 900}).new_page(), []
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda detail: events.append(detail))
-    page.on("request", lambda request: request.url == report.as_uri() or events.append(request))
-    page.goto(report.as_uri())
-    cards = page.locator("article")
+def test_the_page_works_offline_at_full_size(open_page, report):
+    page = open_page(report)
+    gained, lost = page.locator("#gained article"), page.locator("#lost article")
 
-    assert page.inner_text("#found").startswith(f"{SENTENCES} of") and cards.count() == 25
-    assert page.locator("tbody td:first-child").all_inner_texts()[:2] == ["first", HOSTILE_NAME]
-    worst = cards.first.locator("dd").all_inner_texts()
+    assert f"differ in {SENTENCES} of" in page.inner_text("#found") and gained.count() == lost.count() == 2
+    assert page.locator("#system option").all_text_contents() == ["first", HOSTILE_NAME]
+    worst = lost.first.locator("dd").all_inner_texts()
     assert worst == ["We walked, part 4240.\nWe walked, part 4241.", HOSTILE, TEXTS[0][0], TEXTS[0][0], HOSTILE]
-    page.screenshot(path=report.with_name("top.png"))
-    page.click("#more")
-    assert cards.count() == 50
+    page.click("#lost button")
+    assert (gained.count(), lost.count()) == (2, 12)
 
     for _, word, other in TEXTS:
         page.fill("#search", other.upper())
-        assert page.inner_text("#found").startswith(("2000 of", "1999 of"))
-        assert sorted(cards.first.locator("ins, del").all_inner_texts()) == sorted([word, other])
-        cards.first.screenshot(path=report.with_name(f"{word}.png"))
-    page.select_option("#side", "1")
-    assert all(text.startswith("+") for text in cards.locator("h3").all_inner_texts())
+        assert re.search("; (2000|1999) match", page.inner_text("#found"))
+        assert [gained.first.locator(tag).all_inner_texts() for tag in ("del", "ins")] == [[other], [word]]
     page.fill("#search", "no such text")
-    assert cards.count() == 0 and page.is_hidden("#more")
-
-    page.select_option("#side", "0")
+    assert page.locator("article").count() == 0 and page.is_hidden("#lost button")
     page.fill("#search", "")
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    assert (page.title(), page.locator("img").count(), events) == ("CPL report", 0, [])
+
+
+def test_any_baseline_in_any_direction(open_page, tmp_path):
+    options = {"metrics": [by_length, distance, undefined], "resamples": 200}
+    score(SYSTEMS, CHAT, **options, out=tmp_path)
+    page = open_page(tmp_path / "report.html")
+    assert [page.input_value(name) for name in ("#system", "#baseline")] == ["mixed", "short"]
+
+    # The page was written for another baseline, and must agree with a report that was made for this one.
+    scores = score(SYSTEMS, CHAT, **options, baseline="whole").scores
+    page.select_option("#baseline", "whole")
+    page.click("#others summary")
+    page.click("#others button:text('short')")
+    assert page.inner_text("#answer").strip() == "Worse on by_length and distance. No score for undefined."
+    assert "short is 0." in page.inner_text("#cautions")
+    page.select_option("#system", "mixed")
+    for direction, gaps in scores["differences"]["mixed"]["directions"].items():
+        page.select_option("#direction", direction)
+        for row, gap in zip(page.locator(".metric").all_inner_texts()[:2], gaps.values(), strict=False):
+            shown = [float(number) for number in re.findall(r"-?\d+\.\d\d", row)]
+            expected = [gap["difference"] + side * gap["margin"] for side in (0, -1, 1)]
+            assert [shown[0], *shown[3:]] == pytest.approx(expected, abs=0.006) and gap["verdict"] in row
+        ratio = scores["checks"]["mixed"]["directions"][direction]["length_ratio"]
+        assert f"mixed\t{ratio:.2f}" in page.inner_text("#checks")
+        differing = sum(SYSTEMS["mixed"][n] != SYSTEMS["whole"][n] for n in TURNS[direction])
+        assert f"differ in {differing} of {len(TURNS[direction])} " in page.inner_text("#found")
+        assert {text.split()[-1] for text in page.locator("article h4").all_inner_texts()} == {direction}
+
+
+def test_a_recipes_models_and_outputs_that_cannot_be_compared(open_page, tmp_path, monkeypatch):
+    score({"other": [row["ref"] for row in CHAT]}, CHAT, metrics="chrf", resamples=100, out=tmp_path / "chat")
+    folders = {"chat": tmp_path / "chat", "SFT": RELEASE / "recipe/eval-sft", "base": RELEASE / "recipe/eval-base"}
+    evaluations = {name: Evaluation.read(folder) for name, folder in folders.items()}
+    Report(evaluations, ["SFT"], False).write(tmp_path / "all")
+    page = open_page(tmp_path / "all/report.html")
+    assert [page.input_value(name) for name in ("#system", "#baseline")] == ["base (ctx)", "SFT (ctx)"]
+    assert page.inner_text("#answer").startswith("Cannot tell")
+    texts = [evaluations[name].outputs["ctx"].texts for name in ("SFT", "base")]
+    card = page.locator("article").first
+    number = int(re.search(r"segment (\d+)", card.locator("h4").text_content())[1]) - 1
+    assert card.locator("dd").all_text_contents()[-2:] == [own[number] for own in texts]
+
+    page.select_option("#baseline", "chat (other)")
+    assert "cannot be compared" in page.inner_text("#answer") and page.is_hidden("#lists")
+
+    monkeypatch.setattr("cplcore.evaluation.report.page_data._MOST_CHARACTERS", 10)
+    Report(evaluations, ["SFT"], False).write(tmp_path / "large")
+    page = open_page(tmp_path / "large/report.html")
+    assert page.inner_text("#answer").startswith("Cannot tell") and "too many to list" in page.inner_text("#found")

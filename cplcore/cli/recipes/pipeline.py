@@ -91,9 +91,8 @@ def _report(recipe: RecipeFile, stages: list[Stage], systems: list[str], note: s
         note,
         published_figures(recipe, systems, directions),
         published_by_direction(recipe, systems, directions),
-        lists_sentences=len(runs) < 2,  # the page would grow too large, and each eval stage has its own
     )
-    return Report(evaluations, baselines, own_folder=False, background=background)
+    return Report(evaluations, baselines or systems[:1], own_folder=False, background=background)
 
 
 def _run_recipe(options: RunOptions, workers: Workers) -> None:

@@ -127,7 +127,7 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
 
 def read_stages(recipe: RecipeFile, out: Path, only: list[str]) -> list[Stage]:
     """All stages are checked. Those returned are `only` and what they need, if any are named."""
-    known = {key for command in STAGE_COMMANDS for key in VERBS[command].options.model_fields}
+    known = {key for command in STAGE_COMMANDS for key in VERBS[command].options.model_fields} - {"baseline"}
     for key, setting in recipe.common.items():
         if key not in known:
             raise UserError(f"{setting.where}: unknown key {key!r}{did_you_mean(key, known)}")

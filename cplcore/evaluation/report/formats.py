@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,11 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 }
 
 
+def finite(value: float) -> float | None:
+    """None stands for an undefined figure."""
+    return value if math.isfinite(value) else None
+
+
 @dataclass(frozen=True)
 class Number:
     value: float | None
@@ -36,10 +42,11 @@ class Number:
     marks: str = ""
     p_values: Mapping[str, float] = field(default_factory=dict)  # by what it was tested against
     is_best: bool = False
+    signed: bool = False
 
     @property
     def shown(self) -> str:
-        return "n/a" if self.value is None else f"{self.value:.{self.digits}f}"
+        return "n/a" if self.value is None else f"{self.value:{'+' * self.signed}.{self.digits}f}"
 
     @property
     def interval(self) -> str:

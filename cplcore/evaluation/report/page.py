@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
@@ -28,36 +28,9 @@ class Contrast(NamedTuple):
     def metric(self) -> str:
         return self.first.evaluation.lead_metric
 
-    def differing(self) -> list[int]:
-        """The scored segments whose two texts differ, the largest difference first."""
-        first, second = self.first.output.texts, self.second.output.texts
-        order = np.argsort(-np.abs(self.gains), kind="stable").tolist()
-        return [number for number in order if first[number] != second[number] and np.isfinite(self.gains[number])]
-
-
-def _sentence_data(contrasts: Sequence[Contrast]) -> dict[str, Any]:
-    """What page.js reads. Systems share their corpus and their baseline, so each column of texts is stored once."""
-    columns: dict[tuple[str | None, ...], int] = {}
-    comparisons = []
-    for contrast in contrasts:
-        first, second = contrast.first, contrast.second
-        texts: dict[str, Sequence[str | None]] = {
-            "docs": first.evaluation.docs,
-            "directions": first.evaluation.segment_directions if len(first.evaluation.directions) > 1 else [],
-            "sources": first.evaluation.sources,
-            "references": first.evaluation.references,
-            "first": first.output.texts,
-            "second": second.output.texts,
-        }
-        comparisons.append(
-            {
-                "columns": {name: columns.setdefault(tuple(own), len(columns)) for name, own in texts.items()},
-                "names": [first.key or first.name, second.key or second.name],
-                "metric": contrast.metric,
-                "rows": [[number, round(contrast.gains[number], 2)] for number in contrast.differing()],
-            }
-        )
-    return {"columns": list(columns), "comparisons": comparisons}
+    def differing(self) -> NDArray[np.float64]:
+        """The gains where the two texts differ."""
+        return self.gains[[a != b for a, b in zip(self.first.output.texts, self.second.output.texts, strict=True)]]
 
 
 def _asset(name: str) -> str:
@@ -83,21 +56,20 @@ def render_page(
     contrasts: Sequence[Contrast],
     curves: Sequence[Chart],
     note: str,
-    lists_sentences: bool,
+    warnings: Iterable[str],
+    data: str,
 ) -> str:
-    """`entries` are by direction. The `leading` tables stand above the charts."""
-    listed = contrasts if lists_sentences else []
+    """`entries` are by direction. The `leading` tables stand above the charts. Without `data`, nothing is compared."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    script = _asset("page.js")
+    script = _asset("word_diff.js") + _asset("page.js")
     return environment.from_string(_asset("page.html")).render(
         note=note,
         leading=leading,
         tables=tables,
-        histograms=[histogram(c.title, f"gain in {c.metric}", c.gains[c.differing()]) for c in contrasts],
+        histograms=[histogram(c.title, f"gain in {c.metric}", c.differing()) for c in contrasts],
         curves=curves,
-        contrasts=listed,
-        sentences=_sentence_data(listed),
+        warnings=list(warnings),
+        data=data,
         signatures=_signatures(entries),
         style=_asset("page.css"),
         script=script,

@@ -1,7 +1,6 @@
 """From evaluations to scores.json, the tables and report.html. No model is needed."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +8,16 @@ import numpy as np
 
 from cplcore.evaluation.comparison import five_bins
 from cplcore.evaluation.report.charts import Chart
+from cplcore.evaluation.report.checks import check_figures, checks_table, length_warnings
+from cplcore.evaluation.report.differences import difference_figures, differences_table, gap_figures
 from cplcore.evaluation.report.direction_tables import MEAN, direction_tables, long_table
-from cplcore.evaluation.report.formats import Table, as_csv, as_latex, as_markdown, as_text
+from cplcore.evaluation.report.formats import Table, as_csv, as_latex, as_markdown, as_text, finite
 from cplcore.evaluation.report.page import Contrast, render_page
+from cplcore.evaluation.report.page_data import page_data
 from cplcore.evaluation.report.tables import Entry, Published, further_tables, main_table, score_grid, scores_note
 from cplcore.evaluation.results import Estimate, Evaluation
-from cplcore.evaluation.significance import difference, margin, p_value
+from cplcore.evaluation.significance import difference, margin
+from cplcore.runtime.errors import log
 from cplcore.runtime.files import write_json, write_lines
 
 Evaluations = Mapping[str, Evaluation]
@@ -28,19 +31,12 @@ class Background(NamedTuple):
     note: str = ""
     published: Published | None = None
     published_directions: Mapping[str, Published] | None = None
-    lists_sentences: bool = True
 
 
 def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[str, Any]:
     """As in scores.json, where null stands for an undefined figure."""
-
-    def finite(value: float) -> float | None:
-        return value if math.isfinite(value) else None
-
     against = {
-        name: {"difference": finite(gap.score), "margin": finite(margin(gap)), "p_value": p_value(gap)}
-        for name, other in others.items()
-        if other and (gap := difference(estimate, other))
+        name: gap_figures(gap) for name, other in others.items() if other and (gap := difference(estimate, other))
     }
     texts = {key: text for key in ("signature", "not_scored") if (text := getattr(estimate, key))}
     return {"score": finite(estimate.score), **texts, "margin": finite(margin(estimate)), "against": against}
@@ -50,8 +46,16 @@ def _entries(evaluations: Evaluations, own_folder: bool) -> Iterator[Entry]:
     for label, evaluation in evaluations.items():
         for key, output in evaluation.outputs.items():
             name = key if own_folder else f"{label} ({key})"
-            system, condition = (name, "") if evaluation.of_files else (label, key)
-            yield Entry(name, system, condition, output, evaluation)
+            if evaluation.of_files:
+                system = output.system or key
+                yield Entry(name, system if own_folder else f"{label} ({system})", output.condition, output, evaluation)
+            else:
+                yield Entry(name, label, key, output, evaluation)
+
+
+def _baseline_first(entries: Iterable[Entry]) -> list[Entry]:
+    """Of one evaluation."""
+    return sorted(entries, key=lambda entry: entry.output.system != entry.evaluation.baseline)
 
 
 def _samples(entry: Entry) -> set[str]:
@@ -70,13 +74,18 @@ def _rivals(entry: Entry, entries: Sequence[Entry], baselines: Sequence[str]) ->
 
 
 def _contrasts(evaluations: Evaluations, entries: Sequence[Entry]) -> Iterator[Contrast]:
-    """Pairs of outputs to compare sentence by sentence: a model's conditions, or each file and the first."""
-    for label, evaluation in evaluations.items():
-        own = [entry for entry in entries if entry.evaluation is evaluation]
-        for first, second in ((own[0], entry) for entry in own[1:] if evaluation.of_files or entry.key == "ctx"):
-            gains = np.subtract(second.output.segment_merits, first.output.segment_merits)
-            title = f"{second.name} against {first.name}" if evaluation.of_files else f"{label}: ctx against sent"
-            yield Contrast(title, first, second, gains)
+    """Pairs of outputs for the five bins: a model's conditions, or each file and the baseline."""
+    for evaluation in evaluations.values():
+        own = _baseline_first(entry for entry in entries if entry.evaluation is evaluation)
+        sent = {entry.system: entry for entry in own if entry.key == "sent"}
+        for second in own[1:]:
+            if not second.key:
+                first, title = own[0], f"{second.name} against {own[0].name}"
+            elif second.key == "ctx" and second.system in sent:
+                first, title = sent[second.system], f"{second.system}: ctx against sent"
+            else:
+                continue
+            yield Contrast(title, first, second, np.subtract(second.output.segment_merits, first.output.segment_merits))
 
 
 def _cxmi_figures(cxmi: Mapping[str, Estimate]) -> dict[str, Any]:
@@ -116,9 +125,9 @@ class _Comparison:
         self, evaluations: Evaluations, baselines: Sequence[str], own_folder: bool, published: Published | None
     ) -> None:
         self.entries = entries = list(_entries(evaluations, own_folder))
-        chosen = {label: evaluations[label] for label in baselines if label in evaluations}
-        systems = [entry.system for entry in _entries(chosen, own_folder)]
-        rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
+        chosen = ({label: evaluations[label]} for label in baselines if label in evaluations)
+        systems = [entry.system for own in chosen for entry in _baseline_first(_entries(own, own_folder))]
+        self.rivals = rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
         self.figures = {
             entry.name: {
                 metric: _figures(estimate, {r.name: r.output.scores.get(metric) for r in rivals[entry.name].values()})
@@ -143,8 +152,15 @@ class Report:
             having = {label: own.in_direction(name) for label, own in evaluations.items() if name in own.directions}
             self._directions[name] = _Comparison(having, baselines, own_folder, published.get(name))
         self._contrasts = list(_contrasts(evaluations, whole.entries))
+        self._by_direction = {name: own.entries for name, own in self._directions.items()}
+        self._checks = {entry.name: check_figures(entry) for entry in whole.entries}
+        self._warnings = length_warnings(self._checks, whole.rivals)
+        for warning in self._warnings.values():
+            log.warning("%s", warning)
         further = {
             "directions": {name: own.figures for name, own in self._directions.items()},
+            "differences": difference_figures(self._by_direction, whole.entries, whole.rivals),
+            "checks": self._checks,
             "counts": {entry.name: entry.output.counts for entry in whole.entries},
             "bins": {contrast.second.name: _bins(contrast) for contrast in self._contrasts},
             **_context_figures(evaluations),
@@ -164,25 +180,32 @@ class Report:
             metrics = dict.fromkeys(metric for own in self._whole.figures.values() for metric in own)
             by_metric = {metric: direction_tables(grids, metric, lower, note) for metric in metrics}
         tables = [main] * bool(main.rows) + [table for own in by_metric.values() for table in own]
-        self._leading = max(len(tables), 1)
-        self._tables = tables + further_tables(self.scores, grid, note)
+        differences = differences_table(self.scores.get("differences", {}), lower)
+        answers = [table for table in (checks_table(self._checks, self._whole.rivals), differences) if table.rows]
+        self._leading = max(len(tables + answers), 1)
+        self._tables = tables + answers + further_tables(self.scores, grid, note)
+        self._is_mix = is_mix
         self._spreadsheet = [long_table(grids, lower)] if is_mix else self._tables[:1]
-        self._last = next((by_metric[own.lead_metric] for own in evaluations if own.lead_metric in by_metric), [])
+        self._last = answers + next(
+            (by_metric[own.lead_metric] for own in evaluations if own.lead_metric in by_metric), []
+        )
 
     def __str__(self) -> str:
-        """The lead metric's directions come last, where a terminal leaves them in view."""
+        """The answers and the lead metric's directions come last, where a terminal leaves them in view."""
         return as_text([table for table in self._tables if table not in self._last] + self._last)
 
     def write(self, folder: Path) -> None:
         tables, background = self._tables, self._background
+        views = {"": self._whole.entries} | (self._by_direction if self._is_mix else {})
         page = render_page(
-            {name: own.entries for name, own in self._directions.items()},
+            self._by_direction,
             tables[: self._leading],
             [*tables[self._leading :], *background.tables],
             self._contrasts,
             background.curves,
             background.note,
-            background.lists_sentences,
+            self._warnings.values(),
+            page_data(views, self._whole.rivals, self._checks, self._warnings) if len(views[""]) > 1 else "",
         )
         write_json(folder / "scores.json", self.scores)
         write_lines(folder / "report.html", [page])
