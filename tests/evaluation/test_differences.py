@@ -33,11 +33,18 @@ def distance(sources, outputs, references):
     return [abs(len(text) - len(reference)) / 100 for text, reference in zip(outputs, references, strict=True)]
 
 
-def undefined(sources, outputs, references):
-    return [math.nan] * len(outputs)
+by_length.needs_reference = False
 
 
-by_length.needs_reference, distance.higher_is_better = False, False
+def with_an_undefined_metric(systems, rows, out, **options):
+    """Such as the accuracy of names in a text that has none. For `distance`, lower is better."""
+    score(systems, rows, metrics=[by_length, distance], out=out, **options)
+    evaluation = Evaluation.read(out)
+    evaluation.lower_is_better = ["distance"]
+    for output in evaluation.outputs.values():
+        missing = output.scores["distance"].model_copy(update={"score": math.nan})
+        output.scores["names"] = missing.model_copy(update={"directions": dict.fromkeys(TURNS, missing)})
+    return Report({"": evaluation}, [""], own_folder=True)
 
 
 @pytest.mark.parametrize(
@@ -95,15 +102,15 @@ def test_cut_off_outputs_are_counted_by_direction(tiny, tmp_path):
     assert shares(evaluation) == [1 / 3, 0, 1 / 2]
     old = Evaluation.read(RELEASE / "eval")  # which has a count, and does not say which segments
     share = old.outputs["sent"].counts["cut off"] / len(old.sources)
-    assert share > 0 and shares(joined_evaluation({"a": old, "b": old})) == [share, share, share]
+    assert share > 0 and shares(joined_evaluation({"a": old, "b": old})) == [share, None, None]
 
 
-def test_verdicts_follow_the_interval_and_the_metrics_sense():
+def test_verdicts_follow_the_interval_and_the_metrics_sense(tmp_path):
     lengths = np.random.default_rng(0).integers(20, 40, (2, 60))
     lengths = {"old": lengths[0], "noise": lengths[1], "longer": lengths[0] + lengths[1] // 8, "same": lengths[0]}
     systems = {name: ["x" * n for n in own] for name, own in lengths.items()}
     rows = [{"doc": str(n), "src": "s", "ref": "r" * 15} for n in range(60)]
-    report = score(systems, rows, metrics=[by_length, distance, undefined], resamples=3000)
+    report = with_an_undefined_metric(systems, rows, tmp_path, resamples=3000)
     differences = report.scores["differences"]
     assert {name: [gap["verdict"] for gap in own["metrics"].values()] for name, own in differences.items()} == {
         "noise": ["cannot tell", "cannot tell", "undefined"],
@@ -149,7 +156,8 @@ def test_two_models_folders_compare_as_they_did_in_their_recipe(cpl, stored, tmp
     hyp, then = ["recipe/eval-base", "recipe/eval-sft"], scores_in(tmp_path / "recipe")
     cpl("eval", hyp=hyp, baseline="eval-sft", out="kept")
     own = [write_text(tmp_path / "mine", stored.references)]
-    cpl("eval", hyp=hyp + own, baseline="eval-sft", data=RELEASE / "corpus.jsonl", tgt_lang="fr", out="again")
+    corpus = {"data": RELEASE / "corpus.jsonl", "tgt_lang": "fr", "resamples": 100}
+    cpl("eval", hyp=hyp + own, baseline="eval-sft", **corpus, out="again")
     for scores in (scores_in(tmp_path / "kept"), scores_in(tmp_path / "again")):
         for key in ("sent", "ctx"):
             ours = scores["differences"][f"eval-base ({key})"]
@@ -167,7 +175,7 @@ def test_two_models_folders_compare_as_they_did_in_their_recipe(cpl, stored, tmp
         ("--hyp recipe/eval-sft recipe", "recipe/eval-base is one"),
         ("--hyp recipe/eval-sft recipe/typo", "to score recipe/typo"),
         ("--hyp recipe/eval-sft other", "different test sets"),
-        ("--hyp recipe/eval-sft --data other.jsonl", "segment 1 has the source"),
+        ("--hyp recipe/eval-sft --data other.jsonl --metrics chrf", "segment 1 has the source"),
         ("--hyp recipe/eval-sft recipe/eval-base --metrics bleu,chrf", "with --metrics, give --data"),
         ("--model m --data other.jsonl --baseline recipe/eval-sft", "give --hyp both folders"),
         ("--hyp recipe/eval-sft other --out other", "would overwrite the evaluation"),
@@ -175,6 +183,6 @@ def test_two_models_folders_compare_as_they_did_in_their_recipe(cpl, stored, tmp
 )
 def test_what_cannot_be_compared_is_refused(cpl, stored, tmp_path, command, cause):
     rows = [{"src": "Other.", "ref": "Autre."}] * len(stored.sources)
-    score(stored.references, write_jsonl(tmp_path / "other.jsonl", rows), resamples=100, out="other")
+    score(stored.references, write_jsonl(tmp_path / "other.jsonl", rows), metrics="chrf", out="other")
     assert cause in cpl.fails("eval", *command.split(), out=None if "--out" in command else "out")
     assert not (tmp_path / "out").exists()

@@ -11,7 +11,7 @@ from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
 from tests.commands import write_jsonl
 from tests.evaluation.common import write_text
-from tests.evaluation.test_differences import RELEASE, SYSTEMS, by_length, distance, undefined
+from tests.evaluation.test_differences import RELEASE, SYSTEMS, with_an_undefined_metric
 from tests.evaluation.test_directions import CHAT, TURNS
 
 pytestmark = pytest.mark.slow
@@ -92,17 +92,16 @@ def test_the_page_works_offline_at_full_size(open_page, report):
 
 
 def test_any_baseline_in_any_direction(open_page, tmp_path):
-    options = {"metrics": [by_length, distance, undefined], "resamples": 200}
-    score(SYSTEMS, CHAT, **options, out=tmp_path)
+    with_an_undefined_metric(SYSTEMS, CHAT, tmp_path).write(tmp_path)
     page = open_page(tmp_path / "report.html")
     assert [page.input_value(name) for name in ("#system", "#baseline")] == ["mixed", "short"]
 
     # The page was written for another baseline, and must agree with a report that was made for this one.
-    scores = score(SYSTEMS, CHAT, **options, baseline="whole").scores
+    scores = with_an_undefined_metric(SYSTEMS, CHAT, tmp_path / "other", baseline="whole").scores
     page.select_option("#baseline", "whole")
     page.click("#others summary")
     page.click("#others button:text('short')")
-    assert page.inner_text("#answer").strip() == "Worse on by_length and distance. No score for undefined."
+    assert page.inner_text("#answer").strip() == "Worse on by_length and distance. No score for names."
     assert "short is 0." in page.inner_text("#cautions")
     page.select_option("#system", "mixed")
     for direction, gaps in scores["differences"]["mixed"]["directions"].items():
@@ -126,7 +125,8 @@ def test_a_recipes_models_and_outputs_that_cannot_be_compared(open_page, tmp_pat
     page = open_page(tmp_path / "all/report.html")
     assert [page.input_value(name) for name in ("#system", "#baseline")] == ["base (ctx)", "SFT (ctx)"]
     assert page.inner_text("#answer").startswith("Cannot tell")
-    texts = [evaluations[name].outputs["ctx"].texts for name in ("SFT", "base")]
+    page.select_option("#system", "base (sent)")
+    texts = [evaluations["SFT"].outputs["ctx"].texts, evaluations["base"].outputs["sent"].texts]
     card = page.locator("article").first
     number = int(re.search(r"segment (\d+)", card.locator("h4").text_content())[1]) - 1
     assert card.locator("dd").all_text_contents()[-2:] == [own[number] for own in texts]

@@ -126,7 +126,7 @@ class _Comparison:
     ) -> None:
         self.entries = entries = list(_entries(evaluations, own_folder))
         chosen = ({label: evaluations[label]} for label in baselines if label in evaluations)
-        systems = [entry.system for own in chosen for entry in _baseline_first(_entries(own, own_folder))]
+        systems = [entry.system for own in chosen for entry in _baseline_first(_entries(own, own_folder))[:1]]
         self.rivals = rivals = {entry.name: _rivals(entry, entries, systems) for entry in entries}
         self.figures = {
             entry.name: {
