@@ -14,8 +14,8 @@ _FAULTS = ("cut off", "empty", "copied")
 
 def _figures(entry: Entry, numbers: Sequence[int]) -> dict[str, Any]:
     output, evaluation = entry.output, entry.evaluation
-    columns = output.texts, evaluation.sources, evaluation.references
-    texts, sources, references = ([column[number] for number in numbers] for column in columns)
+    texts, sources = ([column[number] for number in numbers] for column in (output.texts, evaluation.sources))
+    references = [evaluation.references[number] for number in numbers]
     relative_to, guides = length_guides(sources, references)
     has_sources = "copied" in output.counts
     rows = [row for row in zip(texts, sources, references, strict=True) if row[1].strip() or not has_sources]

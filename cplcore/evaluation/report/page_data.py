@@ -44,8 +44,8 @@ def _sentences(entries: Sequence[Entry]) -> tuple[list[dict[str, Any]], list[lis
     outputs = []
     for _, _, _, output, evaluation in entries:
         key = tuple(evaluation.sources), tuple(evaluation.references)
-        shared = [evaluation.docs, evaluation.segment_directions, evaluation.sources, evaluation.references]
-        (columns := test_sets.setdefault(key, [*shared])).append(output.texts)
+        columns = test_sets.setdefault(key, [evaluation.docs, evaluation.segment_directions, *key])
+        columns.append(output.texts)
         outputs.append(
             {
                 "testSet": list(test_sets).index(key),
