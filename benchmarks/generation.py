@@ -1,4 +1,4 @@
-"""Time sampling and greedy decoding beside transformers' `generate`, and vLLM where it is installed.
+"""Time sampling, greedy decoding and beam search beside transformers' `generate`, and vLLM where it is installed.
 
 Every system is forced to write as many tokens as the sentence's reference has.
 """
@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 from tabulate import tabulate
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import harness, models
 from benchmarks.training.workload import built_in
+from cplcore.decoding.beams import BeamEngine
 from cplcore.decoding.engine import Engine
 from cplcore.decoding.generator import default_cache_bytes
 from cplcore.decoding.outputs import Request
@@ -55,26 +57,31 @@ def _refuse(_: str, message: str) -> None:
     raise SystemExit(message)
 
 
-def engine_for(model: Decoder, cache_bytes: int) -> Engine:
+def engine_for(model: Decoder, cache_bytes: int, kind: type[Engine] = Engine) -> Engine:
     """One that knows no stop token, and never falls back."""
     sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(TEMPERATURE))
-    return Engine(model, sampler, (), cache_bytes, _refuse)
+    return kind(model, sampler, (), cache_bytes, _refuse)
 
 
-def ours(model: Decoder, work: list[Completion], samples: int) -> Outputs:
-    seeds: list[int | None] = [*range(samples)] or [None]
+def ours(model: Decoder, work: list[Completion], samples: int, beams: int = 1) -> Outputs:
+    seeds: list[int | None] = [*range(samples)] or [None] * beams
     requests = [Request(prompt, len(reference), seeds) for prompt, reference in work]
     # A real request holds rows up to its cap, so our cache shrinks to match. A source is about 0.6 of its reference.
     real = [request._replace(limit=round(3 * 0.6 * request.limit + LENGTH_ALLOWANCE)) for request in requests]
     share = sum(request.rows(1) for request in requests) / sum(request.rows(1) for request in real)
-    outputs = dict(engine_for(model, int(share * default_cache_bytes(model.head.device))).generate(requests))
+    cache_bytes = int(share * default_cache_bytes(model.head.device))
+    outputs = dict(engine_for(model, cache_bytes, BeamEngine if beams > 1 else Engine).generate(requests))
     return [[output.tokens for output in outputs[number]] for number in range(len(work))]
 
 
-def with_transformers(model: Any, work: list[Completion], samples: int, batch_size: int) -> Outputs:
+def _is_at_end(ends: Tensor, candidates: Tensor, *_: Any, **__: Any) -> Tensor:
+    return (candidates.shape[1] >= ends).repeat_interleave(len(candidates) // len(ends))
+
+
+def with_transformers(model: Any, work: list[Completion], samples: int, beams: int, batch_size: int) -> Outputs:
     """The prompts come sorted by length, to spare it padding. A batch lasts as long as its longest output."""
     outputs: Outputs = []
-    how = (
+    how: dict[str, Any] = (
         {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "num_return_sequences": samples} if samples else {}
     )
     for start in range(0, len(work), batch_size):
@@ -82,6 +89,9 @@ def with_transformers(model: Any, work: list[Completion], samples: int, batch_si
         rows = [torch.tensor(prompt, device=model.device).long() for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         longest = max(map(len, references))
+        if beams > 1:  # the best beam of a longer search would start otherwise
+            ends = ids.new_tensor([ids.shape[1] + len(reference) for reference in references])
+            how = {"num_beams": beams, "stopping_criteria": [partial(_is_at_end, ends)]}
         output = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=longest, **how)
         by_prompt = output[:, ids.shape[1] :].unflatten(0, (len(rows), -1))
         outputs += [own[:, : len(reference)].tolist() for own, reference in zip(by_prompt, references, strict=True)]
@@ -134,7 +144,8 @@ def main() -> None:
     add("--candidates", type=Path, help="a candidates file, for its prompts and references (default: built-in lengths)")
     add("--tokenizer", help="the checkpoint whose tokenizer reads --candidates (default: --model)")
     add("--sentences", type=int, default=256 if device.type == "cuda" else 8)
-    add("--samples", type=int, nargs="+", default=[8, 0], help="samples a prompt in each measurement; 0 is greedy")
+    add("--samples", type=int, nargs="*", default=[8, 0], help="samples a prompt in each measurement; 0 is greedy")
+    add("--beams", type=int, nargs="*", default=[], help="beams in each further measurement")
     add("--peer-batch-sizes", type=int, nargs="*", default=[1, 2, 4, 8, 16, 32, 64, 128, 256], help="prompts a call")
     add("--repeats", type=int, default=2, help="besides the search for transformers' best batch size; 0 reuses that")
     add("--out", type=Path, default="runs/benchmarks/generation.json")
@@ -153,22 +164,22 @@ def main() -> None:
     )
 
     results, table = {}, []
-    for samples in arguments.samples:
-        name, outputs = f"{samples} samples" if samples else "greedy", len(work) * max(1, samples)
-        timed = _Timer(work, samples, device)
-        ours(model, warm_up, samples)
-        runs: dict[str, Run] = {"ours": partial(ours, model, work, samples)}
+    for samples, beams in [*((count, 1) for count in arguments.samples), *((0, count) for count in arguments.beams)]:
+        name = f"{samples} samples" if samples else f"{beams} beams" if beams > 1 else "greedy"
+        timed, outputs = _Timer(work, samples, device), len(work) * max(1, samples)
+        ours(model, warm_up, samples, beams)
+        runs: dict[str, Run] = {"ours": partial(ours, model, work, samples, beams)}
         rows: dict[str, dict[str, Any]] = {"ours": {"seconds": []}}
-        if server:
+        if server and beams == 1:
             with_vllm(server, warm_up, samples)
             runs["vLLM"], rows["vLLM"] = partial(with_vllm, server, work, samples), {"seconds": []}
         if twin:
             twin.generation_config.update(eos_token_id=None, pad_token_id=0)
-            with_transformers(twin, warm_up, samples, 2)
-            seconds_at = partial(timed, "transformers", partial(with_transformers, twin, work, samples))
+            with_transformers(twin, warm_up, samples, beams, 2)
+            seconds_at = partial(timed, "transformers", partial(with_transformers, twin, work, samples, beams))
             tried = harness.seconds_by_batch_size(seconds_at, arguments.peer_batch_sizes)
             best = min(tried, key=tried.__getitem__)
-            runs["transformers"] = partial(with_transformers, twin, work, samples, best)
+            runs["transformers"] = partial(with_transformers, twin, work, samples, beams, best)
             rows["transformers"] = {"batch_size": best, "seconds_by_batch_size": tried, "seconds": [tried[best]]}
         for _ in range(arguments.repeats + 1):
             for system, run in runs.items():
@@ -181,7 +192,7 @@ def main() -> None:
         if twin and not samples:  # in 16 bits, rounding parts some. vLLM has other random weights
             equal = sum(a == b for a, b in zip(timed.outputs["ours"], timed.outputs["transformers"], strict=True))
             rows["transformers"]["outputs_equal_to_ours"] = equal
-            print(f"{equal} of {len(work)} greedy outputs equal those of transformers")
+            print(f"{name}: {equal} of {len(work)} outputs equal those of transformers")
         results[name] = rows
 
     lengths = np.mean([(len(prompt), len(reference)) for prompt, reference in work], 0).tolist()

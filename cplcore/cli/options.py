@@ -81,7 +81,7 @@ class RoundsOptions(RoundSettings, ModelSettings, _HeldOutFiles):
 
 
 class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
-    """Score a model's greedy translations under both conditions, or any systems' output files, and write a report."""
+    """Score a model's translations under both conditions, or any systems' output files, and write a report."""
 
     out: File = option(..., "folder for the translations, scores.json and report.html")
     hyp: Files = option([], "score these systems' outputs, with no model; the first is the baseline")
@@ -105,6 +105,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
             if self.mbr:
                 raise UserError("--hyp scores files, and --mbr decodes with a model; leave out one of them")
+            if self.beams > 1:
+                raise UserError("--hyp scores files, and --beams decodes with a model; leave out one of them")
             if not (self.ref or self.data):
                 raise UserError("--hyp needs --ref, or a corpus with references as --data")
         elif not self.model:

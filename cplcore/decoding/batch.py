@@ -42,12 +42,18 @@ class Batch:
         self.queries[:, :size] = to_device(queries + [_IDLE_QUERY] * (size - len(queries)), self.device).T
         return to_device(np.concatenate([lanes.next_uniforms() for lanes in requests], 1), self.device, torch.float64)
 
+    def _hidden(self, size: int) -> Tensor:
+        tokens, *entries = self.queries[:, :size]
+        listing = Listing._make([self.listed_rows, *entries, self.most_lanes])
+        return self.model(tokens, listing.positions, self.cache.extending(listing, self.model.kernels.decode))
+
     def step(self, size: int) -> None:
         """Choose the next token of the first `size` queries."""
-        (tokens, *entries), kernels = self.queries[:, :size], self.model.kernels
-        listing = Listing._make([self.listed_rows, *entries, self.most_lanes])
-        hidden = self.model(tokens, listing.positions, self.cache.extending(listing, kernels.decode))
-        self.chosen[:size] = self.sampler(hidden, self.uniforms[:size], kernels.sampler)
+        self.chosen[:size] = self.sampler(self._hidden(size), self.uniforms[:size], self.model.kernels.sampler)
+
+    def outcome(self, used: int) -> Tensor:
+        """What the host will want to know of this step, for each query."""
+        return self.chosen[:used].clone()
 
     def advance(self) -> None:
         """Make the chosen tokens the next inputs."""

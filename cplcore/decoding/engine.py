@@ -65,7 +65,7 @@ class Engine:
         most_lanes = max(len(request.seeds) for request in requests.values())
         sizes = sorted({*self.pace.sizes, max(most_lanes, self.pace.sizes[-1])})
         cache = KeyValueCache(self.model.config, rows, self.model.head)
-        batch = Batch(self.model, self.sampler, cache, sizes[-1], most_lanes, self.pace.burst)
+        batch = self._new_batch(cache, sizes[-1], most_lanes)
         graphs = Graphs(batch.step, batch.chosen, self.capture, partial(self.on_fallback, "graphs"))
         waiting = deque(in_trie_order({number: request.prompt for number, request in requests.items()}))
         running: list[Lanes] = []
@@ -78,6 +78,12 @@ class Engine:
                 self._burst(running, sizes, batch, graphs)
                 yield from ((lanes.number, lanes.outputs) for lanes in running if not lanes.running)
                 running = [lanes for lanes in running if lanes.running]
+
+    def _new_batch(self, cache: KeyValueCache, largest: int, most_lanes: int) -> Batch:
+        return Batch(self.model, self.sampler, cache, largest, most_lanes, self.pace.burst)
+
+    def _new_lanes(self, number: int, request: Request, cache: KeyValueCache) -> Lanes:
+        return Lanes(number, request, cache, self.pace.burst)
 
     def _admit(
         self, waiting: deque[tuple[int, int]], requests: dict[int, Request], room: int, cache: KeyValueCache
@@ -93,7 +99,7 @@ class Engine:
             if not passes or packed + unshared > self.pace.prefill_rows:
                 passes.append([])
                 packed, unshared = 0, len(request.prompt)
-            passes[-1].append(Lanes(number, request, cache, self.pace.burst))
+            passes[-1].append(self._new_lanes(number, request, cache))
             room, packed = room - len(request.seeds), packed + unshared
             waiting.popleft()
         for together in passes:
@@ -112,7 +118,7 @@ class Engine:
         for uniforms in batch.load(running, size):
             batch.uniforms[:used] = uniforms
             graphs.run(size, used)
-            steps.append(batch.chosen[:used].clone())
+            steps.append(batch.outcome(used))
             batch.advance()
         tokens = iter(torch.stack(steps, 1).tolist())  # the host's one wait
         try:

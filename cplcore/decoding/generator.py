@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cplcore.corpus.corpus import Sentence, with_references
+from cplcore.decoding.beams import BeamEngine
 from cplcore.decoding.engine import Engine
 from cplcore.decoding.sampler import Sampler, Sampling
 from cplcore.decoding.settings import DecodeSettings
@@ -41,7 +42,10 @@ def _count_cut_off(outputs: list[Translation]) -> None:
 
 
 class Generator:
-    def __init__(self, model: Model, settings: DecodeSettings, sampling: Sampling | None = None) -> None:
+    def __init__(
+        self, model: Model, settings: DecodeSettings, sampling: Sampling | None = None, beams: int = 1
+    ) -> None:
+        self.beams = beams
         self.model, self.settings, self.sampling = model, settings, sampling or Sampling()
         self.tokenizer, self.prompter = model.tokenizer, model.prompter
         self._fallbacks: dict[str, str] = {}
@@ -52,7 +56,8 @@ class Generator:
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
         scale, softcap = decoder.config.logit_scale, decoder.config.final_logit_softcapping
         sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling, scale, softcap)
-        engine = Engine(decoder, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
+        kind = BeamEngine if self.beams > 1 else Engine
+        engine = kind(decoder, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
         if "graphs" in self._fallbacks:
             engine.capture = None
         return engine
@@ -80,6 +85,7 @@ class Generator:
         """The translations of the tasks with these numbers, in the order in which they finish."""
         engine = self.engine()
         advice = f"lower --cache-gb (now {engine.cache_bytes / 2**30:.3g}), --context-tokens or --max-new-tokens"
+        advice += ", or use fewer --beams" * (self.beams > 1)
         with out_of_memory_advice(advice):
             for place, outputs in engine.generate([tasks[number].request for number in numbers]):
                 yield numbers[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
@@ -117,11 +123,12 @@ class Generator:
     def _one_each(
         self, sentences: Sequence[Sentence], condition: Condition, journal: Journal, label: str
     ) -> list[Translation]:
-        tasks = self.tasks([(sentence, condition, (None,)) for sentence in sentences])
+        # A lane for each beam, which also gives each number of beams its own keys in the journal.
+        tasks = self.tasks([(sentence, condition, (None,) * self.beams) for sentence in sentences])
         return [output for (output,) in self._run(tasks, journal, label)]
 
     def translate(self, sentences: Sequence[Sentence], condition: Condition, journal: Journal) -> list[Translation]:
-        """Greedy translations, in order and each on one line. An empty source gets an empty one."""
+        """A translation of each, in order and each on one line. An empty source gets an empty one."""
         self.require_same_texts(sentences)
         translations = [Translation("", False)] * len(sentences)
         wanted = [number for number, sentence in enumerate(sentences) if sentence.src.strip()]

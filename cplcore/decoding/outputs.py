@@ -1,7 +1,7 @@
 """A request, and its outputs while they grow. All on the host."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Lanes:
     def next_uniforms(self) -> np.ndarray:
         return self._uniforms[self.steps : self.steps + self.burst]
 
-    def extend(self, bursts: Sequence[list[int]], stop_ids: Collection[int]) -> None:
+    def extend(self, bursts: Sequence[list[Any]], stop_ids: Collection[int]) -> None:
         """Take each running lane's new tokens. What follows an output's end is dropped, and its rows are freed."""
         room, kept = self.request.limit - self.steps, []
         self.steps += self.burst

@@ -74,6 +74,7 @@ class Sampler:
     ) -> None:
         """The model's logits are the head's products times `scale`, or else under `softcap`."""
         self.sampling, self.softcap = replace(sampling, temperature=sampling.temperature / scale), softcap
+        self.scale = scale
         # A head may have more rows than the tokenizer has tokens. All are multiplied, since their number is round.
         self.head, self.vocabulary = head, min(int(known_ids[-1]) + 1, len(head))
         self.gaps = to_device(np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True), head.device)
@@ -85,3 +86,15 @@ class Sampler:
             logits = linear(own, self.head)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
             chunks.append(draw(logits, numbers, self.sampling, backend, self.softcap))
         return torch.cat(chunks)
+
+    def likeliest(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The float32 log-probabilities [rows, count] of each row's likeliest tokens, and those tokens.
+
+        As in transformers, ids without a token have their share of the probability. Here they come last.
+        """
+        chunks = []
+        for own in hidden.split(_ROWS_AT_ONCE):
+            logits = capped(linear(own, self.head), self.softcap)
+            logprobs = (logits if self.scale == 1 else logits * self.scale).log_softmax(1, dtype=torch.float32)
+            chunks.append(logprobs[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf).topk(count))
+        return torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.indices for chunk in chunks])

@@ -8,7 +8,7 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.prose import Prose
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.decoding.generator import Generator
-from cplcore.decoding.settings import DecodeSettings
+from cplcore.decoding.settings import BeamSettings, DecodeSettings
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelSettings
 from cplcore.prompts.settings import CONDITIONS, Condition
@@ -16,15 +16,15 @@ from cplcore.runtime.journal import Journal
 from cplcore.runtime.settings import StrPath
 
 
-class _TranslatorSettings(ModelSettings, DecodeSettings, CorpusFiles):
+class _TranslatorSettings(ModelSettings, BeamSettings, CorpusFiles):
     pass
 
 
 class Translator:
-    """Greedy translation with a model and, if given, an adapter.
+    """Translation with a model and, if given, an adapter.
 
-    `options` are the model, prompt and length options of `cpl translate`, such as `src_lang` and `dtype`. Languages
-    and prompts default to the ones that the adapter was trained with.
+    `options` are the model, prompt and length options of `cpl translate`, such as `src_lang` and `dtype`, and
+    `beams`. Languages and prompts default to the ones that the adapter was trained with.
     """
 
     def __init__(self, model: StrPath, adapter: StrPath | None = None, **options: Any) -> None:
@@ -32,7 +32,7 @@ class Translator:
         own = Model(model, adapter, **settings.given(ModelSettings))
         if not own.prompting.prompt_file:
             own.prompter.direction()  # so that missing languages show now
-        self._generator = Generator(own, settings.part(DecodeSettings))
+        self._generator = Generator(own, settings.part(DecodeSettings), beams=settings.beams)
         own.loaded.check_kernels()
 
     def translate(

@@ -95,7 +95,7 @@ def evaluate(
         job = None
         if corpus is not None:
             job = _ModelEvaluation(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
-        elif not test_sets or settings.rerank or settings.cxmi or settings.mbr:
+        elif not test_sets or settings.rerank or settings.cxmi or settings.mbr or settings.beams > 1:
             raise UserError("a corpus is required")
         folder.claim([*EVAL_FILES, *(job.files if job else ())])
         folder.recorded |= model.loaded.check_kernels().record()

@@ -57,4 +57,4 @@ class _MbrGenerator(Generator):
 
 def generator_for(model: Model, settings: MbrSettings, corpus: Sequence[Sentence]) -> Generator:
     """Loads no weights."""
-    return _MbrGenerator(model, settings, corpus) if settings.mbr else Generator(model, settings)
+    return _MbrGenerator(model, settings, corpus) if settings.mbr else Generator(model, settings, beams=settings.beams)

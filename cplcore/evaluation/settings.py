@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import field_serializer, field_validator
 
 from cplcore.corpus.settings import Languages
-from cplcore.decoding.settings import DecodeSettings
+from cplcore.decoding.settings import BeamSettings
 from cplcore.evaluation.metrics import (
     COMET_FAMILY,
     COMET_WITH_CONTEXT,
@@ -103,7 +103,7 @@ class QualitySettings(MetricModels):
     qe_metric: str = option("cometkiwi", "the reference-free metric behind --rerank qe")
 
 
-class MbrSettings(DecodeSettings, MetricModels):
+class MbrSettings(BeamSettings, MetricModels):
     """MBR decoding"""
 
     # Not `seed` and `temperature`: a recipe's [common] would hand those to its finished eval stages.
@@ -118,6 +118,8 @@ class MbrSettings(DecodeSettings, MetricModels):
         return getattr(metric, "__name__", str(metric))
 
     def _check(self) -> None:
+        if self.mbr and self.beams > 1:
+            raise UserError("--mbr chooses among samples, and --beams searches; leave out one of them")
         for name in MBR_OPTIONS if not self.mbr else ():
             if getattr(self, name) != MbrSettings.model_fields[name].default:
                 raise UserError(f"{flag(name)} goes with --mbr N")

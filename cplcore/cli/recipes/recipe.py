@@ -104,7 +104,7 @@ def _read_stage(name: str, own: Assignments, recipe: RecipeFile, earlier: list[s
 
     inherited = set(stage.kind.model_fields)
     if own.keys() & {"candidates", "hyp"}:  # these work from files, with no model
-        inherited -= {"data", "add_reference", "add_outputs", *MBR_OPTIONS, *_FOLDER_OR_HUB_NAME}
+        inherited -= {"data", "add_reference", "add_outputs", "beams", *MBR_OPTIONS, *_FOLDER_OR_HUB_NAME}
     if "objective" in own and own["objective"].value in (
         "lm",
         "sft",
