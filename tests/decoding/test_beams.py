@@ -55,7 +55,7 @@ def beam_engine(folder, stops, **options):
     [
         ("qwen3", 4, range(0, 500, 6), False),
         ("llama", 2, range(0, 500, 9), True),
-        ("gemma2", 3, range(0, 500, 6), True),  # a window and soft caps
+        ("gemma2", 3, range(0, 500, 2), True),  # a window and soft caps
         ("cohere2", 9, range(0, 500, 12), False),  # scaled logits, and more beams than the small batch has lanes
     ],
 )
@@ -172,9 +172,9 @@ def test_the_commands_and_the_translator_equal_transformers(cpl, tiny, tmp_path)
 
 
 def test_ranks_change_nothing_with_a_target_context(tiny):
-    models = [Model(tiny(), **OPTIONS, target_before=1) for _ in range(3)]
+    models = [Model(tiny(), **OPTIONS, target_before=1) for _ in range(2)]
     run = partial(translate, corpus=[row | {"doc": str(n % 3)} for n, row in enumerate(ROWS[:3] * 2)], max_new_tokens=4)
-    greedy, alone = [run(model) for model in models][0], run(models[2], beams=2)
+    greedy, alone = run(models[0]), run(models[1], beams=2)  # which also loads both
 
     def work(ranks):
         models[ranks.rank].ranks = ranks
