@@ -67,8 +67,8 @@ PARTS = {
     "time-ranks": _benchmark("training", "--peer-batch-sizes", _TINY_STEP, every_gpu=True),
     "time-generation": _benchmark(
         "generation",
-        "--model Qwen3-4B --sentences 32 --peer-batch-sizes 16 64 --repeats 0",
-        "--model tiny --sentences 2 --peer-batch-sizes 2 --repeats 1",
+        "--model Qwen3-4B --sentences 32 --beams 4 --peer-batch-sizes 16 64 --repeats 0",
+        "--model tiny --sentences 2 --beams 2 --peer-batch-sizes 2 --repeats 1",
     ),
     "time-scoring": _benchmark(
         "scoring", "--encoder random-large --sentences 48", "--encoder random-small --sentences 1 --repeats 1"

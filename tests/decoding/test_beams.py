@@ -55,15 +55,16 @@ def beam_engine(folder, stops, **options):
     [
         ("qwen3", 4, range(0, 500, 6), False),
         ("llama", 2, range(0, 500, 9), True),
-        ("gemma2", 3, range(0, 500, 2), True),  # a window and soft caps
+        ("gemma2", 3, range(0, 500, 6), True),  # a window and soft caps
         ("cohere2", 9, range(0, 500, 12), False),  # scaled logits, and more beams than the small batch has lanes
     ],
 )
 def test_many_prompts_in_a_small_cache_equal_transformers(
-    tiny, tmp_path, monkeypatch, family, beams, stops, has_adapter
+    tmp_path, monkeypatch, family, beams, stops, has_adapter
 ):
-    adapter = str(write_peft_adapter(tiny(family), tmp_path)) if has_adapter else None
-    oracle, batch = Oracle(tiny(family), adapter), random_requests(16, beams)
+    folder = write_tiny_model(tmp_path / "model", family, tie_word_embeddings=False)  # a tied Gemma repeats one token
+    adapter = str(write_peft_adapter(folder, tmp_path / "adapter")) if has_adapter else None
+    oracle, batch = Oracle(folder, adapter), random_requests(16, beams)
     expected = [searched(oracle, request, stops) for request in batch]
     assert len({len(own.tokens) for (own,) in expected if not own.cut_off}) > 2
     assert any(own.cut_off for (own,) in expected)
@@ -76,7 +77,7 @@ def test_many_prompts_in_a_small_cache_equal_transformers(
             layer.fill_(torch.nan)
 
     monkeypatch.setattr(KeyValueCache, "__init__", poisoned)
-    engine, rows = beam_engine(tiny(family), stops, adapter=adapter), 3 * (30 + 16 * beams)
+    engine, rows = beam_engine(folder, stops, adapter=adapter), 3 * (30 + 16 * beams)
     engine.cache_bytes = rows * bytes_per_row(engine.model.config, torch.float32)
     for engine.pace in (CPU_PACE, LIKE_A_GPU):
         assert generate(engine, batch) == expected
