@@ -59,9 +59,7 @@ def beam_engine(folder, stops, **options):
         ("cohere2", 9, range(0, 500, 12), False),  # scaled logits, and more beams than the small batch has lanes
     ],
 )
-def test_many_prompts_in_a_small_cache_equal_transformers(
-    tmp_path, monkeypatch, family, beams, stops, has_adapter
-):
+def test_many_prompts_in_a_small_cache_equal_transformers(tmp_path, monkeypatch, family, beams, stops, has_adapter):
     folder = write_tiny_model(tmp_path / "model", family, tie_word_embeddings=False)  # a tied Gemma repeats one token
     adapter = str(write_peft_adapter(folder, tmp_path / "adapter")) if has_adapter else None
     oracle, batch = Oracle(folder, adapter), random_requests(16, beams)
