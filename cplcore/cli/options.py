@@ -81,7 +81,7 @@ class RoundsOptions(RoundSettings, ModelSettings, _HeldOutFiles):
 
 
 class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
-    """Score a model's greedy translations under both conditions, or any systems' output files, and write a report."""
+    """Score a model's translations under both conditions, or any systems' output files, and write a report."""
 
     out: File = option(..., "folder for the translations, scores.json and report.html")
     hyp: Files = option([], "compare these systems, with no model: their output files, or folders that eval wrote")
@@ -104,8 +104,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
         if self.hyp:
             if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
-            if self.mbr:
-                raise UserError("--hyp scores files, and --mbr decodes with a model; leave out one of them")
+            if decoding := "--mbr" if self.mbr else "--beams" * (self.beams > 1):
+                raise UserError(f"--hyp scores files, and {decoding} decodes with a model; leave out one of them")
             need_corpus = [path for path in self.hyp if self.docs or self.directions or not path.is_dir()]
             if need_corpus and not (self.ref or self.data):
                 raise UserError(f"--hyp needs --ref, or a corpus with references as --data, to score {need_corpus[0]}")
