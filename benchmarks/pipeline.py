@@ -39,6 +39,7 @@ from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.keeping import keeping_loaded
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.stopwatch import stopwatch
+from cplcore.training.settings import ONLY_TO_TRANSLATE
 
 WINDOWS: dict[str, dict[str, Any]] = {"paper": {}, "strided": {"context_stride": 256, "shuffle": "runs"}}
 _EVERY_PAIR = {"min_words": 0, "max_words": 10**6, "min_score": -1e6, "min_margin": 0, "max_margin": 1e6}
@@ -94,7 +95,8 @@ def run_pipeline(inputs: Path, out: Path, common: dict[str, Any], pairs: int, ra
 
     def stage(name: str, command: str, **own: Any) -> None:
         verb = VERBS[command]
-        taken = {key: value for key, value in common.items() if key in verb.options.model_fields}
+        known = verb.options.model_fields.keys() - (ONLY_TO_TRANSLATE if command == "train" else set())
+        taken = {key: value for key, value in common.items() if key in known}
         options = verb.options.checked(taken | own | {"out": out / name})
         log.info("== %s: %s", out.name, name)
         run_afresh(partial(partial(_only_sample, ranks=ranks) if name == "sampling" else verb.run, options))
