@@ -57,6 +57,7 @@ PARTS = {
     "attention": _tests("tests/kernels/test_attention.py", workers=6),
     "head": _tests("tests/kernels --ignore tests/kernels/test_layers.py --ignore tests/kernels/test_attention.py", 4),
     "training": _tests("tests/training"),
+    "families": _tests("tests/model/test_families.py", workers=6),
     "decoding": _tests("tests/decoding tests/evaluation/metrics"),
     "pipeline": _tests("tests/cli/recipes/test_backends.py"),
     "time-attention": _benchmark("attention", "", _TINY_STEP),

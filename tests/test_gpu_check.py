@@ -52,7 +52,8 @@ def test_every_file_of_gpu_tests_is_in_a_part():
     chosen = [word for own in PARTS.values() for word in own.command.split() if word.startswith("tests/")]
     for path in ROOT.glob("tests/**/test_*.py"):
         name = str(path.relative_to(ROOT))
-        assert path == Path(__file__) or "mark.gpu" not in path.read_text() or name.startswith(tuple(chosen)), name
+        needs_gpu = "mark.gpu" in (text := path.read_text()) or "PLACES" in text
+        assert path == Path(__file__) or not needs_gpu or name.startswith(tuple(chosen)), name
 
 
 @without_gpu

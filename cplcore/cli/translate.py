@@ -5,7 +5,6 @@ from pathlib import Path
 
 from cplcore.cli.job import join_ranks, lock_folder, open_model, require_no_input, require_same_inputs
 from cplcore.cli.options import TranslateOptions
-from cplcore.corpus.reading import as_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.settings import TranslateSettings
 from cplcore.evaluation.translating import journal_folder, translate
@@ -24,7 +23,7 @@ def run(options: TranslateOptions) -> None:
     require_no_input(options.out, options)
     with join_ranks(options.device) as ranks, ExitStack() as held:
         model = open_model(options, ranks)
-        corpus = as_corpus(options.part(CorpusFiles), model.prompting.languages)
+        corpus = model.corpus_of(options.part(CorpusFiles), {})
         require_same_inputs(options, ranks)
         ranks.on_main(lambda: _hold_journal(journal_folder(options.out), held))
         translate(model, corpus, out=options.out, **options.given(TranslateSettings))

@@ -101,11 +101,11 @@ def _joined(parts: Sequence[Iterable[Segment]], files: CorpusFiles, names: Seque
     return corpus
 
 
-def read_corpora(corpora: Sequence[CorpusFiles], languages: dict[str, Any]) -> Corpus:
-    """One after another. `languages` count where the options give none."""
-    corpora = [files.with_defaults(languages) for files in corpora]
+def read_corpora(corpora: Sequence[CorpusFiles], usual: dict[str, Any]) -> Corpus:
+    """One after another. `usual` are an adapter's languages."""
     differing = {key: None for key in Direction._fields if len({getattr(files, key) for files in corpora}) > 1}
-    return _joined(directed_parts(corpora), corpora[0].model_copy(update=differing), [files.data for files in corpora])
+    common, *corpora = (files.with_usual(usual) for files in (corpora[0].model_copy(update=differing), *corpora))
+    return _joined(directed_parts(corpora), common, [files.data for files in corpora])
 
 
 def _in_memory(items: InMemory, files: CorpusFiles) -> Corpus:
@@ -121,7 +121,7 @@ def _in_memory(items: InMemory, files: CorpusFiles) -> Corpus:
 
 def _in_direction(corpus: Corpus, wanted: CorpusFiles) -> Corpus:
     """The sentences that were read before the languages were known, selected as their rows would have been."""
-    directions, kept = DirectionFilter(corpus.name, wanted), []
+    directions, kept = DirectionFilter(corpus.name, wanted.asked, wanted.both_directions), []
     for sentence in corpus:
         if (stated := directions.keep(*(language or "" for language in sentence.direction))) is not None:
             kept.append(replace(sentence, direction=stated.or_else(wanted.direction)))
@@ -130,16 +130,19 @@ def _in_direction(corpus: Corpus, wanted: CorpusFiles) -> Corpus:
     return corpus if kept == corpus else corpus.with_sentences(kept)
 
 
-def as_corpus(data: Data, languages: dict[str, Any]) -> Corpus:
-    """`languages` count where `data` was given none."""
+def as_corpus(data: Data, asked: dict[str, Any], usual: dict[str, Any] | None = None) -> Corpus:
+    """The user's languages, and then an adapter's, count where `data` was given none."""
     if isinstance(data, Corpus) and data:
-        for key, own in data.files.languages.items():
-            if not same_language(own, languages.get(key, own)):
-                raise UserError(f"{data.name} was read with {key} {own}, but here it is {languages[key]}")
-        return _in_direction(data, data.files.model_copy(update=languages)) if languages else data
+        for key, own in data.files.asked.languages.items():
+            if not same_language(own, asked.get(key, own)):
+                raise UserError(f"{data.name} was read with {key} {own}, but here it is {asked[key]}")
+        files = CorpusFiles(both_directions=data.files.both_directions, **data.files.asked.languages | asked)
+        return _in_direction(data, files.with_usual(usual or {})) if asked or usual else data
+    if isinstance(data, str | os.PathLike):
+        data = CorpusFiles(data=Path(data))
     if isinstance(data, CorpusFiles):
-        return read_corpora([data], languages)
-    return read_corpus(data, **languages)
+        return read_corpora([data.with_defaults(asked)], usual or {})
+    return _in_memory(InMemory(data), CorpusFiles.checked(asked).with_usual(usual or {}))
 
 
 def read_corpus(data: StrPath | Iterable[Any], *more: StrPath | Iterable[Any], **options: Any) -> Corpus:

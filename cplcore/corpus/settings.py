@@ -1,7 +1,7 @@
 """Where a corpus is, and its languages."""
 
 import re
-from typing import Any
+from typing import Any, Self
 
 from pydantic import field_validator
 
@@ -48,6 +48,18 @@ class CorpusFiles(Languages):
     )
     quoted: bool | None = option(None, "whether a table's quote marks are cell quoting (default: as they look)")
     both_directions: bool = option(False, "follow each document with its reverse")
+
+    _asked: Direction | None = None
+
+    def with_usual(self, languages: dict[str, Any]) -> Self:
+        """With an adapter's languages where the user gave none. They select no row that names its own."""
+        files = self.with_defaults(languages)
+        files._asked = self.asked
+        return files
+
+    @property
+    def asked(self) -> Direction:
+        return self.direction if self._asked is None else self._asked
 
     @field_validator("columns")
     @classmethod

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
-from cplcore.corpus.reading import as_corpus
 from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
 from cplcore.evaluation.hypotheses import system_names
@@ -93,7 +92,7 @@ def evaluate(
         }
         job = None
         if corpus is not None:
-            job = _ModelEvaluation(model, as_corpus(corpus, settings.languages), metric_choices(metrics), settings)
+            job = _ModelEvaluation(model, model.corpus_of(corpus, options), metric_choices(metrics), settings)
         elif not test_sets or settings.rerank or settings.cxmi or settings.mbr or settings.beams > 1:
             raise UserError("a corpus is required")
         folder.claim([*EVAL_FILES, *(job.files if job else ())])

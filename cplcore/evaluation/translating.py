@@ -5,7 +5,6 @@ from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.corpus.prose import Prose, as_running_text, is_text_file
-from cplcore.corpus.reading import as_corpus
 from cplcore.evaluation.mbr import generator_for
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.settings import TranslateSettings
@@ -70,7 +69,7 @@ def translate(model: Model, corpus: Data, *, out: StrPath | None = None, **optio
     With `out`, they are also written to that file, and a call that was stopped resumes.
     """
     settings = TranslateSettings.checked(options).with_defaults(model.prompting.languages)
-    sentences = as_corpus(corpus, settings.languages)
+    sentences = model.corpus_of(corpus, options)
     work = _by_sentences if settings.split_sentences else _translations
     if out is None:
         return work(model, sentences, settings, Journal(None, model.ranks))

@@ -6,7 +6,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from cplcore.corpus.corpus import Corpus, Data
+from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import require_two_languages
+from cplcore.corpus.reading import as_corpus
 from cplcore.model.adapter import WEIGHTS_FILE, Adapter, read_adapter
 from cplcore.model.backends import start_interpreter
 from cplcore.model.config import ModelConfig
@@ -72,6 +75,11 @@ class Model:
             raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
         with self.ranks.atomic_folder(path, keep_others=True) as partial:
             self.ranks.on_main(lambda: adapter.write(partial))
+
+    def corpus_of(self, data: Data, options: dict[str, Any]) -> Corpus:
+        """In the languages among a call's options, or else in the model's."""
+        asked = {side: options[side] for side in Direction._fields if options.get(side)}
+        return as_corpus(data, self.settings.languages | asked, self.prompting.languages)
 
     @property
     def source(self) -> ModelSource:

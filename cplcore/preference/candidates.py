@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data, Sentence, no_references
-from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator, Translation
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
@@ -93,7 +92,7 @@ def sample(
     settings = SampleSettings.checked(options).with_defaults(model.prompting.languages)
     generator = Generator(model, settings, Sampling(settings.temperature, settings.top_k, settings.top_p))
     with OutFolder.of(out, "sample", model.ranks) as folder:
-        whole = as_corpus(corpus, settings.languages)
+        whole = model.corpus_of(corpus, options)
         ranking = ranking_metric(metric, settings, model.ranks, whole, settings.consensus)
         sentences = _with_reference(whole) if ranking.needs_reference else _with_source(whole)
         outside = outside_candidates(whole, sentences, settings, named)

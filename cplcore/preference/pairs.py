@@ -103,7 +103,7 @@ def _name_best_losers(authors_pairs: list[Pair]) -> None:
 class _Reader:
     def __init__(self, path: Path | InMemory, prompter: Prompter | None, asked: CorpusFiles) -> None:
         self.path, self.prompter, self.asked = path, prompter, asked
-        self.directions = DirectionFilter(path, asked)
+        self.directions = DirectionFilter(path, asked.direction, asked.both_directions)
         self.dropped: Counter[str] = Counter()
         self.unread: Counter[str] = Counter()
         self.named_pairs: list[Pair] = []  # whose rows name their sentence

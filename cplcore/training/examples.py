@@ -89,7 +89,7 @@ class _Reader:
             yield Example(pair.name, pair.kind, sides, self._beta(pair, rows), pair.rejected_cut_off, pair.direction)
 
     def _from_corpus(self, source: TrainingData) -> list[Example]:
-        corpus = as_corpus(source, self.prompter.settings.languages)
+        corpus = as_corpus(source, self.asked, self.prompter.settings.languages)
         sentences, conditions = corpus.complete_sentences(), self.prompter.conditions_for(corpus, self.settings)
         documents = dict.fromkeys(sentence.document for sentence in sentences)
         rows = ((row.src, row.ref, row.direction, row.fields) for own in documents for row in own)
@@ -173,7 +173,7 @@ def load_groups(
     """The groups of all sources, and how many examples were too long. The ranks share the tokenising.
 
     `as_in_release_1` gives the prompts, tokens and groups that a run of that release began with. `asked` are the
-    user's own languages, which select among pairs as an adapter's do not.
+    user's own languages, which select among rows as an adapter's do not.
     """
     reader, rows = _Reader(settings, prompter, as_in_release_1, ranks, flag, asked or {}), list(map(rows_of, sources))
     require_named_as_asked(

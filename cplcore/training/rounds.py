@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
-from cplcore.corpus.reading import as_corpus
 from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.preference.candidates import sample
@@ -67,7 +66,7 @@ def train_rounds(
     """
     settings = RoundSettings.checked(options)
     with_run_defaults(TrainSettings.checked(settings.of_training), model)  # so that a conflict shows before sampling
-    sentences = as_corpus(corpus, model.prompting.languages | settings.languages)
+    sentences = model.corpus_of(corpus, options)
     validation = TranslatedValidation(model, valid_corpus, valid_metric, settings.part(TranslatingSettings))
     with OutFolder.of(out, "rounds", model.ranks) as folder:
         texts = digest([(own.doc, own.src, own.ref, own.direction, own.fields) for own in sentences])

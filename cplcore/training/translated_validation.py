@@ -4,7 +4,6 @@ import math
 from statistics import fmean
 
 from cplcore.corpus.corpus import Data
-from cplcore.corpus.reading import as_corpus
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.comparison import length_ratio
 from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
@@ -22,7 +21,7 @@ class TranslatedValidation:
     def __init__(self, model: Model, data: Data, metric: MetricChoice, settings: TranslatingSettings) -> None:
         """Checks the corpus and the metric, and loads no weights."""
         self.model, self.name, self.settings = model, metric_name(metric), settings
-        corpus = as_corpus(data, model.prompting.languages)
+        corpus = model.corpus_of(data, settings.languages)
         self.card = Scorecard(corpus, [metric], settings.part(ScoreSettings, resamples=100), model.ranks)
         self.conditions, self.metric = model.prompter.conditions_for(corpus, settings), self.card.metrics[self.name]
         for direction, why in self.metric.left_out.items():

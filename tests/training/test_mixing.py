@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import cplcore
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.groups import Group, Term
 from cplcore.training.schedule import endless_steps, steps_per_epoch
@@ -90,7 +91,7 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
     assert languages("sft") == ("en", "fr")
     trained = {"model": model, "adapter": tmp_path / "sft/adapter"}
     loose = {"metric": "chrf", "min_words": 0, "min_score": -1, "min_margin": 0, "max_margin": 1}
-    cpl("sample", data=chat, src_lang="", tgt_lang="", out=tmp_path / "sample", **trained, **short, **loose)
+    cpl("sample", data=chat, out=tmp_path / "sample", **trained, **short, **loose)
     pairs = read_jsonl(tmp_path / "sample/pairs.jsonl")
     assert {pair["src_lang"] for pair in pairs} == {"en", "fr"}
     assert all(f"to {NAMES[pair['tgt_lang']]}" in pair["chosen_prompt"] for pair in pairs)
@@ -126,3 +127,13 @@ def test_a_weighted_mix_resumes_exactly(cpl, tiny, chat, tmp_path):
     assert "--mix" in cpl.fails("train", out=tmp_path / "parts", **options | {"mix": "1,1"})
     cpl("train", out=tmp_path / "parts", **options)
     assert_identical(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_rows_that_name_their_direction_outrank_an_adapter(tiny, chat):
+    model, options = cplcore.Model(tiny()), {"objective": "sft", "condition": "sent"}
+    cplcore.train(model, cplcore.read_corpus(DEMO["test"], src_lang="en", tgt_lang="fr"), **options)
+    assert len(cplcore.translate(model, ["Hello"], max_new_tokens=1)) == 1
+    for data in (chat, read_jsonl(chat), cplcore.read_corpus(chat)):
+        assert len(cplcore.translate(model, data, max_new_tokens=1)) == 12
+        assert len(cplcore.translate(model, data, max_new_tokens=1, tgt_lang="en")) == 6
+    assert cplcore.train(model, chat, **options)[0]["examples"] == 12

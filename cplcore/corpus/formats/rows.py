@@ -46,8 +46,8 @@ def stated(labels: Sequence[str], wanted: Direction) -> Direction:
 
 
 class DirectionFilter:
-    def __init__(self, path: object, files: CorpusFiles) -> None:
-        self.path, self._wanted, self._both = path, files.direction, files.both_directions
+    def __init__(self, path: object, wanted: Direction, and_its_reverse: bool) -> None:
+        self.path, self._wanted, self._both = path, wanted, and_its_reverse
         self._first: dict[str, str] = {}  # for each language that is asked for, the first label that fitted it
         self._kept, self._others = 0, Counter[str]()
         self._directions: dict[tuple[str, ...], Direction | None] = {}
@@ -135,7 +135,7 @@ def _segment(where: str, columns: Columns, values: Sequence[Any]) -> Segment | N
 
 
 def segments_of(path: Path | InMemory, rows: Iterable[Row], files: CorpusFiles) -> Iterator[Segment]:
-    directions, unread = DirectionFilter(path, files), set[str]()
+    directions, unread = DirectionFilter(path, files.asked, files.both_directions), set[str]()
     last_columns = has_ids = None
     empty = with_more = 0
     try:
