@@ -7,7 +7,7 @@ from cplcore.cli.options import SampleOptions
 from cplcore.corpus.reading import read_corpora
 from cplcore.preference.guards import PairLengths
 from cplcore.preference.records import FROM_MODEL
-from cplcore.preference.selecting import listed_counts, select
+from cplcore.preference.selecting import ALL_DIRECTIONS, listed_counts, select
 from cplcore.preference.settings import SampleSettings, SelectSettings
 
 
@@ -24,7 +24,7 @@ def _print_counts(counts: dict[str, Any], lengths: PairLengths) -> None:
 
 
 def run(options: SampleOptions) -> None:
-    filters = options.given(SelectSettings)
+    filters = options.given(SelectSettings) | (ALL_DIRECTIONS if options.both_directions else {})
     with join_ranks(options.device) as ranks, LockedFolder(options, "sample", ranks) as out:
         if options.candidates:
             metric = options.metric if "metric" in options.model_fields_set else None

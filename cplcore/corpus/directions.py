@@ -11,10 +11,11 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.corpus.languages import is_well_known, language_code, language_pair, require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.errors import UserError
+from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.settings import flag
 
 _LANGUAGE_SUFFIX = re.compile(r"\.([a-z]{2,3}(?:[_-][A-Za-z]{2,4})?)(?:\.txt)?(?:\.(?:gz|xz|bz2|zst))?$")
+_MOST_ECHOES = 0.8  # of a chat's turns, which may return a greeting in the other language
 
 
 def _by_suffixes(files: CorpusFiles) -> Direction:
@@ -43,16 +44,46 @@ def direction_by_name(files: CorpusFiles, known: Direction) -> Direction:
     return Direction(*(None if own else new for own, new in zip(known, found, strict=True)))
 
 
-def require_named_as_asked(corpora: Sequence[CorpusFiles]) -> None:
-    """Among several plain corpora, an option that suits the first would mislabel the next."""
-    for files in corpora if len(corpora) > 1 else ():
-        named = zip(Direction._fields, (files.data, files.ref), _by_suffixes(files), files.direction, strict=True)
-        for key, path, found, wanted in named:
-            if found and wanted and not same_language(found, wanted):
-                raise UserError(
-                    f"by its name, {path} is not in {wanted}, which an option or the adapter asks for; "
-                    f"give each corpus its own with --directions, or pass {flag(key)} '' to go by the names"
-                )
+def against_its_name(files: CorpusFiles) -> str | None:
+    """How the languages that a corpus is read in contradict its files' names, if they do."""
+    pair = [code for code in (files.data and language_pair(files.data.name)) or () if is_well_known(code)]
+    named = zip(Direction._fields, (files.data, files.ref), _by_suffixes(files), files.direction, strict=True)
+    for key, path, found, wanted in named:
+        options = [found] if found else pair * (len(pair) == 2)
+        if options and wanted and not any(same_language(option, wanted) for option in options):
+            return (
+                f"by its name, {path if found else files.data} is not in {wanted}, which an option or the adapter asks "
+                f"for; give each corpus its own with --directions, or pass {flag(key)} '' to go by the names"
+            )
+    return None
+
+
+def _says_it_twice(document: list[Segment]) -> bool:
+    directions = defaultdict(set)
+    for row in document:
+        for text in (row.src, row.ref):
+            directions[text].add(row.direction)
+    again = sum(any(text and len(directions[text]) > 1 for text in (row.src, row.ref)) for row in document)
+    return again > _MOST_ECHOES * len(document)
+
+
+def with_versions_apart(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """One id for a text in several directions makes no chat: a row's context would hold its own translation."""
+    warned = False
+    for (doc, is_stated), rows in groupby(segments, key=lambda row: (row.doc, any(row.direction))):
+        if doc is None or not is_stated:
+            yield from rows
+            continue
+        if not _says_it_twice(document := list(rows)):
+            yield from document
+            continue
+        if not warned:
+            log.warning(
+                "the document %r has the same text in several directions; each run is a document of its own", doc
+            )
+            warned = True
+        for number, (_, run) in enumerate(groupby(document, key=attrgetter("direction")), 1):
+            yield from (row._replace(doc=f"{doc}~{number}" if number > 1 else doc) for row in run)
 
 
 def documents_of(segments: Iterable[Segment]) -> Iterator[list[Segment]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -9,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data, Sentence, no_references, place_in_documents, with_distinct_ids
-from cplcore.corpus.directions import direction_by_name, require_named_as_asked, with_reverses
+from cplcore.corpus.directions import against_its_name, direction_by_name, with_reverses, with_versions_apart
 from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
 from cplcore.corpus.formats.json_rows import read_json_corpus
 from cplcore.corpus.formats.rows import DirectionFilter
@@ -17,7 +18,7 @@ from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.corpus.kinds import file_kind
 from cplcore.corpus.languages import require_language, same_language
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.errors import UserError, log, without_log
 from cplcore.runtime.settings import StrPath
 from cplcore.runtime.text import InMemory
 
@@ -43,7 +44,8 @@ def read_segments(files: CorpusFiles) -> Iterator[Segment]:
     for language in files.languages.values():
         require_language(language)
     _check_options(path, kind := file_kind(path), files)
-    return with_distinct_ids(resolve_name(f"cplcore.corpus.formats.{FORMATS[kind].reader}")(path, files))
+    reader = resolve_name(f"cplcore.corpus.formats.{FORMATS[kind].reader}")
+    return with_distinct_ids(with_versions_apart(reader(path, files)))
 
 
 def directed_segments(files: CorpusFiles) -> Iterator[Segment]:
@@ -74,8 +76,34 @@ def apart(parts: Sequence[Iterable[Segment]]) -> list[Iterator[Segment]]:
     return [renamed(number, chain(*own)) for number, own in enumerate(zip(firsts, streams, strict=True), 1)]
 
 
+def _first_row_as_it_stands(files: CorpusFiles) -> Segment | None:
+    """None where it takes languages to tell which texts are meant."""
+    with without_log(), suppress(UserError):
+        if files.data and file_kind(files.data) not in (XML, TMX):
+            return next(read_segments(files.without_languages()), None)
+    return None
+
+
+def require_rightly_labelled(corpora: Sequence[CorpusFiles]) -> None:
+    """Among several corpora, languages that suit the first could mislabel the next."""
+    first_reading: dict[object, Direction] = {}
+    for files in corpora if len(corpora) > 1 else ():
+        is_read_twice = first_reading.setdefault((files.data, files.ref), files.direction) != files.direction
+        problem = against_its_name(files)
+        row = _first_row_as_it_stands(files) if is_read_twice or problem else None
+        if is_read_twice and row and all(row.direction):
+            raise UserError(f"the rows of {files.data} name their own directions; leave out --directions")
+        if is_read_twice and row:
+            raise UserError(
+                f"--directions would give the same texts of {files.data} two directions; for a corpus and its "
+                "reverse, give its own and --both-directions"
+            )
+        if problem and not (row and all(row.direction)):
+            raise UserError(problem)
+
+
 def directed_parts(corpora: Sequence[CorpusFiles]) -> list[Iterator[Segment]]:
-    require_named_as_asked(corpora)
+    require_rightly_labelled(corpora)
     return apart([directed_segments(files) for files in corpora])
 
 
@@ -116,7 +144,8 @@ def _in_memory(items: InMemory, files: CorpusFiles) -> Corpus:
         rows: Iterable[Segment] = (sentence.segment._replace(direction=sentence.direction) for sentence in corpus)
         return _joined([rows], files, []) if files.both_directions else corpus
     rows = read_json_corpus(InMemory({"doc": "1", "src": i} if isinstance(i, str) else i for i in items), files)
-    return _joined([(row._replace(direction=row.direction.or_else(files.direction)) for row in rows)], files, [])
+    rows = (row._replace(direction=row.direction.or_else(files.direction)) for row in with_versions_apart(rows))
+    return _joined([rows], files, [])
 
 
 def _in_direction(corpus: Corpus, wanted: CorpusFiles) -> Corpus:

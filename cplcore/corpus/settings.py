@@ -57,6 +57,9 @@ class CorpusFiles(Languages):
         files._asked = self.asked
         return files
 
+    def without_languages(self) -> "CorpusFiles":
+        return CorpusFiles(**self.model_dump(exclude=set(Languages.model_fields)))
+
     @property
     def asked(self) -> Direction:
         return self.direction if self._asked is None else self._asked

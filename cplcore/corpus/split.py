@@ -10,7 +10,7 @@ from cplcore.corpus.directions import direction_names, documents_of, with_revers
 from cplcore.corpus.formats.segment import Direction, Segment
 from cplcore.corpus.reading import labelled_parts
 from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.errors import UserError, log, without_log
 
 _Directions = frozenset[Direction]  # of one document
 
@@ -58,7 +58,7 @@ class _Split:
         """Reads only until every share is full."""
         wanted = {share: Counter(self.sizes) for share in shares.values()}
         for document in documents:
-            own = wanted[shares[_directions(document)]]
+            own = wanted[shares.get(_directions(document)) or next(iter(wanted))]  # where the first had no direction
             name = self._split_of_twin(corpus, document) or next(iter(+own), "")
             if own[name] > 0:
                 own[name] -= sum(row.is_complete for row in document) if name == "sft" else 1
@@ -78,12 +78,9 @@ class _Split:
 
 
 def _all_directions(corpora: Sequence[CorpusFiles], number: int) -> Iterable[_Directions]:
-    """The last row may bring another, so the whole file is read: quietly, since it will be read again."""
-    was_disabled, log.disabled = log.disabled, True
-    try:
+    """The last row may bring another, so the whole file is read."""
+    with without_log():
         return dict.fromkeys(map(_directions, _usable_documents(labelled_parts(corpora)[number])))
-    finally:
-        log.disabled = was_disabled
 
 
 def split_corpora(corpora: Sequence[CorpusFiles], sizes: dict[str, int]) -> dict[str, list[Segment]]:

@@ -57,8 +57,8 @@ def _of_selected_rows(lines: Sequence[str], sentences: Corpus) -> list[str] | No
     files = sentences.files
     if files.data and files.languages and len(lines) > len(sentences):
         with suppress(UserError):  # some files cannot be read without the languages
-            whole = as_corpus(files.model_copy(update={"src_lang": None, "tgt_lang": None}), {})
-            selected = as_corpus(whole, files.languages)
+            whole = as_corpus(files.without_languages(), {})
+            selected = as_corpus(whole, files.asked.languages)
             if len(lines) == len(whole) and [(s.src, s.ref) for s in selected] == [(s.src, s.ref) for s in sentences]:
                 by_name = {sentence.name: line for sentence, line in zip(whole, lines, strict=True)}
                 return [by_name[sentence.name] for sentence in selected]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cplcore.corpus.corpus import Corpus
+from cplcore.corpus.formats.rows import may_be
 from cplcore.evaluation.results import DETAILS_FILE, Evaluation, Output
 from cplcore.runtime.errors import UserError
 
@@ -42,6 +43,9 @@ def require_same_sentences(folder: Path, evaluation: Evaluation, corpus: Corpus)
     for number, (source, sentence) in enumerate(zip(evaluation.sources, corpus, strict=True), 1):
         if source and sentence.src and source.split() != sentence.src.split():
             raise UserError(f"{folder}: segment {number} has the source {source[:40]!r}, unlike {corpus.name}")
+    for number, (stored, sentence) in enumerate(zip(evaluation.segment_directions, corpus, strict=False), 1):
+        if not may_be(target := stored.partition("-")[2], sentence.tgt_lang):
+            raise UserError(f"{folder}: segment {number} is a translation into {target}, unlike that of {corpus.name}")
 
 
 def _measured(evaluation: Evaluation) -> dict[str, object]:

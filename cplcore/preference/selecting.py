@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cplcore.corpus.formats.rows import DirectionFilter
 from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.candidate_scores import with_scores_of
@@ -16,6 +17,8 @@ from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.out_folder import Out, OutFolder
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.settings import StrPath
+
+ALL_DIRECTIONS: dict[str, Any] = {"src_lang": None, "tgt_lang": None}  # as options of `select`
 
 
 def listed_counts(counts: Mapping[str, int]) -> str:
@@ -75,11 +78,16 @@ def select(
 
         def all_pairs() -> Iterator[Pair]:
             is_mix = _may_be_a_mix(records)
+            directions = DirectionFilter(records.source, settings.direction, and_its_reverse=False)
             for sentence in sentences:
+                if is_mix and directions.keep(sentence.src_lang or "", sentence.tgt_lang or "") is None:
+                    continue
                 at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
                 languages = {"src_lang": sentence.src_lang, "tgt_lang": sentence.tgt_lang} if is_mix else {}
                 lengths.add_sentence(own := select_pairs(sentence, settings, counts))
                 yield from (pair.model_copy(update=languages) for pair in own)
+            directions.require_some()
+            directions.report()
             if not counts.pairs:
                 raise _no_pairs(counts, records.path)
             if warning := lengths.warning():

@@ -52,6 +52,16 @@ def require_extra(needed_by: object, extra: str, *modules: str) -> None:
 
 
 @contextmanager
+def without_log() -> Iterator[None]:
+    """For a look at a file that will be read again."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+@contextmanager
 def out_of_memory_advice(advice: str) -> Iterator[None]:
     try:
         yield

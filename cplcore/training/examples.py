@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Data, Sentence
-from cplcore.corpus.directions import require_named_as_asked
 from cplcore.corpus.kinds import read_plain_lines
-from cplcore.corpus.reading import as_corpus
+from cplcore.corpus.reading import as_corpus, require_rightly_labelled
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.pairs import read_pairs
 from cplcore.preference.records import Pair, Records
@@ -176,9 +175,9 @@ def load_groups(
     user's own languages, which select among rows as an adapter's do not.
     """
     reader, rows = _Reader(settings, prompter, as_in_release_1, ranks, flag, asked or {}), list(map(rows_of, sources))
-    require_named_as_asked(
-        [own.with_defaults(prompter.settings.languages) for own in sources if isinstance(own, CorpusFiles)]
-    )
+    if settings.objective == "sft":
+        files = (own for own in sources if isinstance(own, CorpusFiles) and not holds_conversations(rows_of(own)))
+        require_rightly_labelled([own.with_usual(prompter.settings.languages) for own in files])
     if settings.objective != "lm":
         parts = list(map(reader.example_groups, sources))
     else:

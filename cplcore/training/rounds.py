@@ -9,8 +9,9 @@ from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.preference.candidates import sample
 from cplcore.preference.records import PAIRS_FILE
-from cplcore.preference.selecting import select
+from cplcore.preference.selecting import ALL_DIRECTIONS, select
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
+from cplcore.prompts.settings import RECORDED_PROMPTING
 from cplcore.runtime.errors import log
 from cplcore.runtime.files import digest
 from cplcore.runtime.ledger import file_digest
@@ -19,6 +20,7 @@ from cplcore.training.loop import train
 from cplcore.training.plan import with_run_defaults
 from cplcore.training.resuming import require_same_run
 from cplcore.training.settings import RoundSettings, TrainSettings, TranslatingSettings
+from cplcore.training.trained_weights import languages_before, languages_to_record
 from cplcore.training.translated_validation import TranslatedValidation
 
 
@@ -45,7 +47,11 @@ def _train_round(
             candidates = sample(
                 model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed}
             )
-            pairs = select(candidates, out=folder, **settings.given(SelectSettings))
+            pairs = select(candidates, out=folder, **settings.given(SelectSettings) | ALL_DIRECTIONS)
+    # A pairs file does not say how its prompts were made, and may have lost a direction.
+    directions = {sentence.direction for sentence in corpus if all(sentence.direction)}
+    prompting = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
+    model.recorded_prompting = prompting | languages_to_record(directions, languages_before(model, wrote_prompts=True))
     options: dict[str, Any] = settings.of_training | {"seed": seed}
     train(model, pairs, out=out and out / "train", **options)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.formats.segment import Direction
-from cplcore.corpus.languages import require_language, same_language
+from cplcore.corpus.languages import same_language
 from cplcore.model.adapter import Adapter, copy_adapter
 from cplcore.model.model import Model
 from cplcore.model.saving import write_model
@@ -29,16 +29,22 @@ def _prompting_to_record(model: Model, wrote_prompts: bool) -> dict[str, Any]:
     return given | earlier | ({"prompt_file": given["prompt_file"]} if model.settings.prompt_file else {})
 
 
-def _languages_to_record(directions: set[Direction], so_far: dict[str, Any]) -> dict[str, Any]:
-    """Of a mix, only a side that all of it has: a recorded language selects the rows of later stages."""
+def languages_to_record(directions: set[Direction], before: dict[str, Any]) -> dict[str, Any]:
+    """Only a side that is the same in all directions, and in what came `before`, where None stands for several."""
     recorded = {}
     for side in Direction._fields if directions else ():
-        spellings = sorted({getattr(direction, side) for direction in directions})
-        is_one = len(set(map(require_language, spellings))) == 1
+        spellings = [before[side]] if side in before else []
+        spellings += sorted({getattr(direction, side) for direction in directions})
+        is_one = all(spellings) and all(same_language(own, spellings[0]) for own in spellings)
         recorded[side] = spellings[0] if is_one else None
-        if is_one and so_far.get(side) and same_language(spellings[0], so_far[side]):
-            recorded[side] = so_far[side]
     return recorded
+
+
+def languages_before(model: Model, wrote_prompts: bool) -> dict[str, Any]:
+    """Those of the model's earlier training. In SFT, the user's take their place."""
+    earlier, given = model.recorded_prompting, model.settings.languages
+    before = {side: earlier.get(side) for side in Direction._fields if side in earlier or "prompts" in earlier}
+    return before | given if wrote_prompts else given | before
 
 
 class TrainedWeights:
@@ -49,7 +55,7 @@ class TrainedWeights:
         from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
         base = model.source.weights.fingerprint if self.settings.lora_rank else None
         prompting = _prompting_to_record(model, from_corpus)
-        self.notes = Notes.of(prompting | _languages_to_record(directions, prompting), base)
+        self.notes = Notes.of(prompting | languages_to_record(directions, languages_before(model, from_corpus)), base)
 
     def _adapter(self) -> Adapter:
         source, spec = self.model.source, lora_spec(self.model, self.settings)

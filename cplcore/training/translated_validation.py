@@ -13,7 +13,7 @@ from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
-from cplcore.runtime.settings import flag
+from cplcore.runtime.settings import RELEASED, flag
 from cplcore.training.settings import ONLY_TO_TRANSLATE, TrainAndTranslateSettings, TranslatingSettings
 
 
@@ -65,6 +65,7 @@ def translated_validation(
         raise UserError("the languages are options of the model: give them to `Model`")
     if metric and data is not None:
         return TranslatedValidation(model, data, metric, asked.part(TranslatingSettings))
-    for name in sorted(asked.model_fields_set & ONLY_TO_TRANSLATE):
+    by_preset = RELEASED.keys() if "preset" in asked.model_fields_set else set()
+    for name in sorted(asked.model_fields_set & ONLY_TO_TRANSLATE - by_preset):
         raise UserError(f"in training, {flag(name)} goes with --valid-corpus or --valid-metric")
     return None

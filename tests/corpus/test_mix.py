@@ -78,6 +78,9 @@ def test_a_reverse_is_a_document_of_its_own_and_is_added_once(cpl, plain, tmp_pa
         ("c.en c.en c.en --ref c.de c.fr", "--ref needs 3 or 1, not 2"),
         ("c.en --ref c.de --directions en_de", "'en_de' is not two languages"),
         ("c.en --ref c.de --directions en-de --src-lang en", "not both"),
+        ("a --ref b --directions en-de,de-en", "the same texts of a two directions"),
+        ("rows.jsonl --directions en-de,de-en", "name their own directions"),
+        ("en-de.jsonl en-fr.jsonl --src-lang en --tgt-lang de", "en-fr.jsonl is not in de"),
         ("a --ref b --both-directions", "needs to know both languages"),
         ("c.en --ref c.de c.fr --out o --sft-sentences 4 --preference-docs 2 --test-docs 3", "gets 2 of 3 documents"),
     ],
@@ -85,6 +88,9 @@ def test_a_reverse_is_a_document_of_its_own_and_is_added_once(cpl, plain, tmp_pa
 def test_a_mix_is_never_mislabelled(cpl, plain, tmp_path, words, cause):
     for name in "ab":
         (tmp_path / name).write_text("text\n")
+    write_jsonl(tmp_path / "rows.jsonl", rows_of("en", "de", [0]) + rows_of("de", "en", [1]))
+    for name in ("en-de.jsonl", "en-fr.jsonl"):
+        write_jsonl(tmp_path / name, [{"src": "a", "ref": "b"}])
     assert cause in cpl.fails("corpus", *words.split())
 
 
@@ -119,3 +125,20 @@ def test_a_chat_keeps_its_turns_their_directions_and_their_columns(cpl, tmp_path
         (s.src, s.direction, s.fields["sender"]) for s in whole
     ]
     assert directions(read_jsonl(tmp_path / "sft.jsonl")).keys() == {"en-de", "de-en"}
+
+
+@pytest.mark.parametrize("second", [("de", "en"), ("en", "fr")])
+def test_a_text_that_comes_again_under_its_id_is_not_its_own_context(second):
+    rows = [row | {"doc": "d"} for row in rows_of("en", "de", [0], 3) + rows_of(*second, [0], 3)]
+    assert [len(list(sentence.preceding())) for sentence in read_corpus(rows)] == [0, 1, 2, 0, 1, 2]
+
+
+def test_a_split_takes_rows_that_begin_to_name_their_direction(cpl, tmp_path):
+    data = write_jsonl(tmp_path / "c.jsonl", [{"doc": "a", "src": "x", "ref": "y"}, *rows_of("en", "de", [1, 2])])
+    cpl("corpus", data, out=tmp_path / "split", sft_sentences=1, preference_docs=1, test_docs=1)
+    assert [row["doc"] for row in read_jsonl(tmp_path / "split/test.jsonl")] == ["ende2"] * 2
+
+
+def test_an_evaluation_is_not_scored_against_another_language(cpl, plain):
+    cpl("eval", hyp="c.de", data="c.en", ref="c.de", out="german")
+    assert "into de, unlike" in cpl.fails("eval", hyp="german", data="c.en", ref="c.fr", out="compared")

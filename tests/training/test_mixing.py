@@ -96,12 +96,15 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
     assert {pair["src_lang"] for pair in pairs} == {"en", "fr"}
     assert all(f"to {NAMES[pair['tgt_lang']]}" in pair["chosen_prompt"] for pair in pairs)
 
+    cpl("sample", candidates=tmp_path / "sample/candidates.jsonl", tgt_lang="en", out=tmp_path / "again", **loose)
+    assert read_jsonl(tmp_path / "again/pairs.jsonl") == [pair for pair in pairs if pair["tgt_lang"] == "en"]
+
     on_pairs = {"objective": "cpl", "data": tmp_path / "sample/pairs.jsonl", "max_steps": 1, **trained}
     cpl("train", tgt_lang="en", src_lang="fr", out=tmp_path / "selected", **on_pairs)
     counts = json.loads((tmp_path / "selected/run.json").read_text())["counts"]
     assert counts["examples"] == sum(pair["tgt_lang"] == "en" for pair in pairs) and languages("selected") == (
-        "fr",
-        "en",
+        None,
+        None,
     )
     cpl("train", out=tmp_path / "cpl", **on_pairs)
     assert languages("cpl") == (None, None)
@@ -137,3 +140,11 @@ def test_rows_that_name_their_direction_outrank_an_adapter(tiny, chat):
         assert len(cplcore.translate(model, data, max_new_tokens=1)) == 12
         assert len(cplcore.translate(model, data, max_new_tokens=1, tgt_lang="en")) == 6
     assert cplcore.train(model, chat, **options)[0]["examples"] == 12
+
+
+def test_plain_text_in_two_languages_is_no_mislabelled_mix(cpl, tiny, tmp_path):
+    for name in ("c.de", "c.en"):
+        (tmp_path / name).write_text("one two\n")
+    files = [tmp_path / "c.de", tmp_path / "c.en"]
+    cpl("train", objective="lm", model=tiny(), data=files, src_lang="en", tgt_lang="de", out=tmp_path / "out")
+    assert read_jsonl(tmp_path / "out/metrics.jsonl")[0]["examples"] == 2

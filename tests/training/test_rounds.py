@@ -131,3 +131,12 @@ def test_rounds_on_two_ranks_equal_one_ranks(cpl, rounds, tmp_path):
     one, two = (json.loads((tmp_path / name / "run.json").read_text())["rounds"] for name in ("one", "two"))
     assert two == one and len(one) == 3
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
+
+
+def test_a_round_records_the_prompts_that_it_sampled_with(cpl, rounds, tmp_path):
+    recorded = {"format_version": 1, "src_lang": "en", "tgt_lang": "de", "prompts": "paper", "context_tokens": 256}
+    (rounds["adapter"] / "cpl.json").write_text(json.dumps(recorded))
+    own = {"preset": "released", "samples": 2, "context_tokens": 8}
+    cpl("rounds", **rounds, **own, valid_corpus=DEMO["test"], rounds=1, out=tmp_path / "out")
+    notes = json.loads((tmp_path / "out/round-1/train/adapter/cpl.json").read_text())
+    assert [notes[key] for key in ("tgt_lang", "prompts", "context_tokens")] == ["fr", "released", 8]
