@@ -45,7 +45,7 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
             self.valid_corpus or (self.valid_data and self.objective == "sft")
         ):
             raise UserError(
-                "--valid-ref and --valid-docs go with --valid-corpus, or with --valid-data and --objective sft"
+                "--valid-ref and --valid-docs go with --valid-data and --objective sft, or with --valid-corpus"
             )
         if (self.ref or self.docs) and self.objective != "sft":
             raise UserError("--ref and --docs go with --objective sft")
@@ -186,7 +186,7 @@ class Verb(NamedTuple):
 VERBS = {
     "train": Verb(TrainOptions, "train", "objective model adapter data src_lang tgt_lang out"),
     "sample": Verb(SampleOptions, "sample", "model adapter data metric out"),
-    "rounds": Verb(RoundsOptions, "rounds", "model adapter data valid_corpus rounds metric valid_metric out"),
+    "rounds": Verb(RoundsOptions, "rounds", "model adapter data valid_corpus rounds metric out"),
     "eval": Verb(EvalOptions, "evaluate", "model adapter hyp data metrics out"),
     "translate": Verb(TranslateOptions, "translate", "model adapter data src_lang tgt_lang out"),
     "corpus": Verb(CorpusOptions, "corpus", "data ref src_lang tgt_lang out", positional="data"),

@@ -111,7 +111,7 @@ class MbrSettings(BeamSettings, MetricModels):
     mbr_metric: str | Callable[..., Any] = option("chrf", "what measures that: a metric, or MODULE:FUNCTION")
     mbr_temperature: Factor = option(0.7, "of those samples", ge=1e-30)
     mbr_top_p: float | None = option(None, "draw from the likeliest tokens that hold this probability", gt=0, le=1)
-    mbr_seed: int = option(0, "seeds those samples", ge=0)
+    mbr_seed: Count = option(0, "seeds those samples", ge=0)
 
     @field_serializer("mbr_metric")
     def _by_name(self, metric: Any) -> str:
