@@ -29,7 +29,6 @@ from cplcore.cli import exit_status
 from cplcore.cli.job import LockedFolder, open_model, staying_joined
 from cplcore.cli.options import VERBS, SampleOptions
 from cplcore.cli.recipes.worker import run_afresh
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE
 from cplcore.evaluation.metrics.comet_checkpoint import quietly
 from cplcore.preference.candidates import sample
@@ -57,7 +56,7 @@ def _only_sample(options: SampleOptions, ranks: Ranks) -> None:
     """`cpl sample` without its selection, which would find no whole candidate."""
     with LockedFolder(options, "sample", ranks) as out:
         model, settings = open_model(options, ranks), options.given(SampleSettings)
-        sample(model, options.part(CorpusFiles), metric=options.metric, out=out, **settings)
+        sample(model, options.corpora()[0], metric=options.metric, out=out, **settings)
 
 
 def _take_as_whole(out: Path) -> None:

@@ -1,4 +1,5 @@
 import bz2
+import gc
 import gzip
 import lzma
 import os
@@ -53,6 +54,7 @@ def test_a_pipe_is_refused_rather_than_half_read(cpl, tmp_path):
 def test_memory_does_not_grow_with_the_corpus(cpl, tmp_path, kind):
     def peak(documents):
         paths = write(tmp_path, FORMATS[kind]([[("a" * 500, "b" * 500)] * 40] * documents))
+        gc.collect()  # so that the argument parser's garbage goes at the same point in both runs
         tracemalloc.start()
         try:
             printed = cpl("corpus", paths.pop("data"), **paths, src_lang="en", tgt_lang="de", stats=True)
