@@ -14,10 +14,10 @@ from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer
 from cpl_kernels.layers import Tree
 from cplcore.model.config import ModelConfig
-from cplcore.model.decoder import Decoder, Kernels
+from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
+from cplcore.model.network import Kernels, empty_network
 from cplcore.model.packing import pack
-from cplcore.model.weights import checkpoint_layout, empty_decoder
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.costs import MOST_TOKENS
 from cplcore.training.groups import Group
@@ -26,14 +26,14 @@ META, DTYPE = torch.device("meta"), torch.bfloat16
 
 
 def meta_model(config: ModelConfig) -> Decoder:
-    model = empty_decoder(config, DTYPE)
+    model = empty_network(config, DTYPE)
     inject_lora(model, LORA)
     model.kernels = Kernels.all_on("triton")
     return model
 
 
 def _base_weights(model: Decoder) -> list[torch.Tensor]:
-    return [weight for weight, _ in checkpoint_layout(model)]
+    return [weight for weight, _ in model.checkpoint_layout()]
 
 
 def count_step(model: Decoder, groups: list[Group]) -> Count:

@@ -23,8 +23,8 @@ from cplcore.decoding.outputs import Lanes, Request
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE, Task, expected_rows
 from cplcore.model.config import ModelConfig
 from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.model.key_values import KeyValues
 from cplcore.model.lora import adapter_cast_once, inject_lora
-from cplcore.model.weights import checkpoint_layout
 from cplcore.preference.records import CandidateSet
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.journal import equal_stretches
@@ -39,12 +39,12 @@ def count_step(config: ModelConfig, with_adapter: bool) -> Count:
     model = meta_model(config)
     if not with_adapter:
         inject_lora(model, None)
-    cache, request = KeyValueCache(config, 64, model.head), Request(np.arange(9, dtype=np.int32), 4, [1, 2])
+    cache, request = KeyValueCache(model, 64), Request(np.arange(9, dtype=np.int32), 4, [1, 2])
     batch = Batch(model, engine_for(model, 0).sampler, cache, _LANES, len(request.seeds), GPU_PACE.burst)
     batch.load([Lanes(0, request, cache, GPU_PACE.burst)], _LANES)
     with adapter_cast_once(model):
         for _ in range(2):  # the first also moves RoPE's frequencies to the device
-            with counting(weight for weight, _ in checkpoint_layout(model)) as count:
+            with counting(weight for weight, _ in model.checkpoint_layout()) as count:
                 batch.step(_LANES)
     return count
 
@@ -78,10 +78,10 @@ def count_work(requests: list[Request], group: int = 1, pace: Pace = GPU_PACE) -
         counted["steps" if rows is None else "prefill"] += len(tokens)
         return torch.zeros(len(tokens) if rows is None else 0, model.config.hidden_size)
 
-    def extending(_: KeyValueCache, listing: layers.Listing, __: str) -> None:
+    def extending(_: KeyValues, listing: layers.Listing) -> None:
         counted["read"] += rows_read(listing, group)
 
-    with patch.object(model, "forward", forward), patch.object(KeyValueCache, "extending", extending):
+    with patch.object(model, "forward", forward), patch.object(KeyValues, "_extending", extending):
         for number, outputs in engine.generate(requests):
             shared, steps = len(requests[number].prompt) - 1, len(outputs[0].tokens)
             counted["live"] += shared * steps + len(outputs) * steps * (steps + 1) // 2

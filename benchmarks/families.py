@@ -16,7 +16,7 @@ from cplcore.model.backends import Use, choose_kernels
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.costs import MOST_TOKENS, useful_flops
+from cplcore.training.costs import MOST_TOKENS
 
 _SIZES = (
     *("vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"),
@@ -56,7 +56,7 @@ def timed(shape: dict[str, Any], ranks: Ranks, pairs: int, repeats: int) -> dict
         inject_lora(model, LORA)
         initialise_lora(model, 0)
         trainer = make_trainer(model, ranks, MOST_TOKENS)
-        flops[name] = sum(useful_flops(model, batch.packed) for batch in trainer.prepare(groups).batches)
+        flops[name] = sum(model.useful_flops(batch.packed) for batch in trainer.prepare(groups).batches)
         steps[name] = our_step(trainer, groups)
         steps[name]()
     seconds = harness.time_side_by_side(steps, ranks.device, repeats)

@@ -9,9 +9,10 @@ import torch
 
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
+from cplcore.model.network import empty_network
 from cplcore.model.saving import save_tensors
 from cplcore.model.source import ModelSource
-from cplcore.model.weights import checkpoint_tensors, empty_decoder
+from cplcore.model.weights import checkpoint_tensors
 from cplcore.runtime.files import write_json
 
 _COMMON = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192}
@@ -39,7 +40,7 @@ def shape_config(shape: dict[str, Any]) -> ModelConfig:
 
 def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
     torch.manual_seed(seed)
-    model = empty_decoder(shape_config(shape), dtype).to_empty(device=device)
+    model = empty_network(shape_config(shape), dtype).to_empty(device=device)
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.normal_(0, 0.02)

@@ -17,8 +17,9 @@ from cplcore.decoding.engine import GPU_PACE
 from cplcore.decoding.outputs import Request
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import packed_tokens
-from cplcore.prompts.chat import ChatTokenizer, Tokens
+from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import CONDITIONS, Condition, PromptSettings
+from cplcore.prompts.tokens import Tokens
 from cplcore.prompts.wording import Prompter
 from cplcore.training.examples import load_groups
 from cplcore.training.schedule import endless_steps, passes_by_rank, steps_per_epoch

@@ -18,7 +18,6 @@ from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora, lora_modules
 from cplcore.runtime.devices import peak_tflops, pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.costs import useful_flops
 from cplcore.training.groups import Group, count_terms
 from cplcore.training.trainer import Trainer
 
@@ -93,8 +92,8 @@ def check_losses(rows: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
 
 def efficiency(trainer: Trainer, groups: list[Group], seconds: float, peak: float | None) -> dict[str, Any]:
     ranks, batches = trainer.ranks, trainer.prepare(groups).batches
-    tokens = ranks.gather(sum(len(batch.packed.tree.tokens) for batch in batches))
-    flops = sum(ranks.gather(sum(useful_flops(trainer.packed_pass.model, batch.packed) for batch in batches)))
+    tokens = ranks.gather(sum(batch.packed.size for batch in batches))
+    flops = sum(ranks.gather(sum(trainer.packed_pass.model.useful_flops(batch.packed) for batch in batches)))
     peak = peak or peak_tflops(ranks.device, trainer.packed_pass.model.head.dtype)
     tflops = flops / seconds / ranks.size / 1e12
     figures = {

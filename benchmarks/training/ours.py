@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.training.workload import single_pairs
-from cplcore.model.decoder import Decoder, Kernels
+from cplcore.model.decoder import Decoder
 from cplcore.model.lora import LoraSpec
-from cplcore.model.packing import PackedPass
+from cplcore.model.network import Kernels, Network, PackedPass
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.groups import Group
 from cplcore.training.parallel import Replicated
@@ -39,7 +39,7 @@ def _eager_preference(logprobs: Tensor, chosen: Tensor, rejected: Tensor, beta: 
 
 
 @contextmanager
-def _variant(model: Decoder, packed: bool, fused: bool) -> Iterator[None]:
+def _variant(model: Network, packed: bool, fused: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not packed:
             stack.enter_context(patch("cpl_kernels._tree._shared_length", lambda *_: 0))
@@ -47,7 +47,7 @@ def _variant(model: Decoder, packed: bool, fused: bool) -> Iterator[None]:
             stack.enter_context(
                 patch.object(model, "kernels", Kernels.all_on("torch")._replace(attention=model.kernels.attention))
             )
-            stack.enter_context(patch("cplcore.model.packing.linear_logprobs", _eager_head))
+            stack.enter_context(patch("cplcore.model.network.linear_logprobs", _eager_head))
             stack.enter_context(patch("cplcore.training.losses.cpo.preference_loss", _eager_preference))
         yield
 

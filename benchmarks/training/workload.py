@@ -9,8 +9,9 @@ import numpy as np
 
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import Completion, packed_tokens
-from cplcore.prompts.chat import ChatTokenizer, Tokens
+from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import CONDITIONS, PromptSettings
+from cplcore.prompts.tokens import Tokens
 from cplcore.prompts.wording import Prompter
 from cplcore.training.examples import as_training_data, load_groups
 from cplcore.training.groups import Group, Term, count_terms

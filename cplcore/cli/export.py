@@ -2,30 +2,21 @@
 
 import math
 
-from cplcore.cli.job import inputs_of, join_ranks, require_no_input
+from cplcore.cli.job import inputs_of, join_ranks, require_replaceable
 from cplcore.cli.options import ExportOptions
 from cplcore.model.export import write_merged
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.keeping import ask_for_room
-from cplcore.runtime.run_record import our_names, read_run_record, write_run_record
+from cplcore.runtime.run_record import write_run_record
 from cplcore.runtime.stopwatch import stopwatch
 
 
-def _require_only_ours(options: ExportOptions) -> None:
-    """The folder is replaced whole."""
-    if (folder := options.out).exists():
-        if any(map(folder.samefile, inputs_of(options))):
-            raise UserError(f"--out {folder} is the model or the adapter itself; choose another")
-        require_no_input(folder, options)
-        read_run_record(folder, "export")
-        if others := sorted({path.name for path in folder.iterdir()} - our_names(folder)):
-            raise UserError(f"{folder} already holds {others[0]}; choose an empty or new --out")
-
-
 def _export(options: ExportOptions) -> None:
-    _require_only_ours(options)
+    if options.out.exists() and any(map(options.out.samefile, inputs_of(options))):
+        raise UserError(f"--out {options.out} is the model or the adapter itself; choose another")
+    require_replaceable(options, "export")
     ask_for_room(math.inf)  # in a recipe, an earlier stage's copy of the model may still be on the host
     model = Model(**options.given(ModelFiles), device="cpu", dtype="float32")
     model.loaded.unmerged()  # so that what is wrong with the weights shows before anything is written

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from cplcore.corpus.mix import SeveralCorpora
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, TranslateSettings
+from cplcore.model.encoder_decoder.settings import ScratchSettings
 from cplcore.model.settings import ModelFiles, ModelSettings
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
 from cplcore.runtime.errors import UserError
@@ -150,6 +151,15 @@ class CorpusOptions(SeveralCorpora):
             raise UserError("--out is required for a split")
 
 
+class InitOptions(ScratchSettings, SeveralCorpora):
+    """Train a vocabulary on a corpus, and write an untrained encoder-decoder, to be trained from scratch."""
+
+    out: File = option(..., "folder for the model")
+
+    def _check(self) -> None:
+        self.require("data")
+
+
 class ExportOptions(ModelFiles):
     """Merge an adapter into its model, and write a checkpoint that transformers loads."""
 
@@ -165,7 +175,9 @@ class RunOptions(Settings):
 
     recipe: str = option(..., "a TOML file, or a shipped recipe's name: demo, cpl-paper, context-study, ...")
     out: File = option(..., "folder for every stage's output and log, and the report")
-    set: list[str] = option([], "change the recipe: KEY=VALUE in [common], STAGE.KEY=VALUE, or files.NAME=PATH")
+    set: list[str] = option(
+        [], "change the recipe: KEY=VALUE in [common], STAGE.KEY=VALUE, files.NAME=PATH, each.AXIS=A,B"
+    )
     only: Names = option([], "run just these stages, and those that they need")
     ranks: int | None = option(None, "processes for each stage (default: one a GPU, or one)", ge=1, le=2**10)
     dry_run: bool = option(False, "print the plan and check files, models and extras, but run nothing")
@@ -190,6 +202,7 @@ VERBS = {
     "eval": Verb(EvalOptions, "evaluate", "model adapter hyp data metrics out"),
     "translate": Verb(TranslateOptions, "translate", "model adapter data src_lang tgt_lang out"),
     "corpus": Verb(CorpusOptions, "corpus", "data ref src_lang tgt_lang out", positional="data"),
+    "init": Verb(InitOptions, "init", "architecture data src_lang tgt_lang vocab_size out"),
     "export": Verb(ExportOptions, "export", "model adapter out"),
     "run": Verb(RunOptions, "recipes.pipeline", "recipe out", positional="recipe"),
 }

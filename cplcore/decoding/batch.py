@@ -10,7 +10,7 @@ from cpl_kernels.layers import Listing
 from cplcore.decoding.cache import IDLE_ROW, KeyValueCache
 from cplcore.decoding.outputs import Lanes
 from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampler
-from cplcore.model.decoder import Decoder
+from cplcore.model.network import Network
 from cplcore.runtime.devices import to_device
 
 _IDLE_QUERY = 0, 0, 0, 0, 1, 0  # a lane of its own, whose list is the first
@@ -19,7 +19,7 @@ _ALIGNMENT = 16  # Triton would compile anew for a buffer that starts elsewhere
 
 class Batch:
     def __init__(
-        self, model: Decoder, sampler: Sampler, cache: KeyValueCache, largest: int, most_lanes: int, burst: int
+        self, model: Network, sampler: Sampler, cache: KeyValueCache, largest: int, most_lanes: int, burst: int
     ) -> None:
         self.model, self.sampler, self.cache, self.most_lanes, self.burst = model, sampler, cache, most_lanes, burst
         self.device = device = model.head.device
@@ -44,8 +44,7 @@ class Batch:
 
     def _hidden(self, size: int) -> Tensor:
         tokens, *entries = self.queries[:, :size]
-        listing = Listing._make([self.listed_rows, *entries, self.most_lanes])
-        return self.model(tokens, listing.positions, self.cache.extending(listing, self.model.kernels.decode))
+        return self.cache.states.step(tokens, Listing._make([self.listed_rows, *entries, self.most_lanes]))
 
     def step(self, size: int) -> None:
         """Choose the next token of the first `size` queries."""

@@ -38,15 +38,15 @@ class _Beams(Lanes):
         for outcomes in zip(*bursts, strict=True):
             going_on, likeliest = zip(*outcomes, strict=True)
             self.steps += 1
-            is_last = self.steps == self.request.limit
+            is_last, length = self.steps == self.request.limit, self.steps + self.request.forced
             for total, parent, token in likeliest:
                 if math.isnan(total):
                     raise FloatingPointError
                 if is_last or int(token) in stop_ids:
-                    self._end(total / self.steps, int(parent), [] if int(token) in stop_ids else [int(token)])
+                    self._end(total / length, int(parent), [] if int(token) in stop_ids else [int(token)])
             self.sums, parents, tokens = map(list, zip(*going_on, strict=True))
             # A heuristic: a longer output could still reach a better mean.
-            if is_last or self.sums[0] / self.steps <= self._best_means[0]:
+            if is_last or self.sums[0] / length <= self._best_means[0]:
                 self.running = []
                 self.cache.give_back(self._held_rows)
                 return

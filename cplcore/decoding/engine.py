@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from cpl_kernels import pack_sequences
 from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache, bytes_per_row
 from cplcore.decoding.graphs import Graphs, cuda_capture
@@ -17,8 +16,8 @@ from cplcore.decoding.outputs import Decoded, Lanes, Request
 from cplcore.decoding.packed_weights import weights_packed
 from cplcore.decoding.sampler import Sampler
 from cplcore.decoding.sharing import in_trie_order
-from cplcore.model.decoder import Decoder
 from cplcore.model.lora import adapter_cast_once
+from cplcore.model.network import Network
 from cplcore.runtime.errors import UserError
 
 
@@ -35,7 +34,7 @@ _LEAST_ROOM = 1 / 16  # of the batch and the cache, before prompts enter: so tha
 
 @dataclass
 class Engine:
-    model: Decoder
+    model: Network
     sampler: Sampler
     stop_ids: Collection[int]
     cache_bytes: int
@@ -64,7 +63,7 @@ class Engine:
     def _run(self, requests: dict[int, Request], rows: int) -> Iterator[tuple[int, list[Decoded]]]:
         most_lanes = max(len(request.seeds) for request in requests.values())
         sizes = sorted({*self.pace.sizes, max(most_lanes, self.pace.sizes[-1])})
-        cache = KeyValueCache(self.model.config, rows, self.model.head)
+        cache = KeyValueCache(self.model, rows)
         batch = self._new_batch(cache, sizes[-1], most_lanes)
         graphs = Graphs(batch.step, batch.chosen, self.capture, partial(self.on_fallback, "graphs"))
         waiting = deque(in_trie_order({number: request.prompt for number, request in requests.items()}))
@@ -103,14 +102,8 @@ class Engine:
             room, packed = room - len(request.seeds), packed + unshared
             waiting.popleft()
         for together in passes:
-            self._prefill(together, cache)
+            cache.states.prefill([own.request.prompt[:-1] for own in together], [own.shared_rows for own in together])
         return [lanes for together in passes for lanes in together]
-
-    def _prefill(self, together: list[Lanes], cache: KeyValueCache) -> None:
-        tree = pack_sequences([lanes.request.prompt[:-1] for lanes in together], self.model.head.device)
-        if len(tree.tokens):
-            attend = cache.filling(tree, [lanes.shared_rows for lanes in together], self.model.kernels.attention)
-            self.model(tree.tokens, tree.positions, attend, tree.path_rows[:2])  # no hidden state is wanted
 
     def _burst(self, running: list[Lanes], sizes: list[int], batch: Batch, graphs: Graphs) -> None:
         used, steps = sum(len(lanes.running) for lanes in running), []

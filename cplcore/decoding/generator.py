@@ -52,12 +52,12 @@ class Generator:
 
     def engine(self) -> Engine:
         """Asked for only where there is work: a resumed run may have nothing left to load the model for."""
-        decoder, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
+        network, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
-        scale, softcap = decoder.config.logit_scale, decoder.config.final_logit_softcapping
-        sampler = Sampler(decoder.head, self.tokenizer.known_ids, self.sampling, scale, softcap)
+        scale, softcap = network.config.logit_scale, network.config.final_logit_softcapping
+        sampler = Sampler(network.head, self.tokenizer.known_ids, self.sampling, scale, softcap, network.head_bias)
         kind = BeamEngine if self.beams > 1 else Engine
-        engine = kind(decoder, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
+        engine = kind(network, sampler, self.tokenizer.stop_ids, cache_bytes, self._note_fallback)
         if "graphs" in self._fallbacks:
             engine.capture = None
         return engine
@@ -97,10 +97,7 @@ class Generator:
     def _keys_in_release_1(self, tasks: Sequence[Task]) -> Iterator[str]:
         """None where that release was wrong: it ignored a tied model's own head, and left a template's thought open."""
         model = self.model
-        now, then = (
-            own.encode_prompts(["a"])[0].tolist() for own in (self.tokenizer, self.tokenizer.as_in_release_1())
-        )
-        if now == then and model.source.weights.config == model.source.config:
+        if self.tokenizer.prompts_as_in_release_1 and model.source.weights.config == model.source.config:
             key = digest([model.fingerprints, model.prompting.chat_template, str(model.loaded.dtype)])
             yield from self._keys(key, tasks)
 

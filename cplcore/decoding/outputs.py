@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cplcore.decoding.cache import KeyValueCache, Rows
+from cplcore.decoding.cache import KeyValueCache
 from cplcore.decoding.sampler import GREEDY, NOT_FINITE, UNIFORMS_PER_TOKEN
-from cplcore.prompts.chat import Tokens
+from cplcore.model.network import Rows
+from cplcore.prompts.tokens import Tokens
 
 
 class Request(NamedTuple):
     prompt: Tokens
     limit: int  # on each output's tokens, its stop token included
     seeds: Sequence[int | None]  # one for each output; None decodes greedily
+    forced: int = 0  # tokens at the prompt's end that count in a beam's length
 
     def steps(self, burst: int) -> int:
         """The most that an output takes, since it ends only with a burst."""

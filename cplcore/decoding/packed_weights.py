@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 from cpl_kernels.layers import can_pack, pack_weight
 from cplcore.decoding.sampler import Sampler
-from cplcore.model.decoder import Decoder
 from cplcore.model.lora import projections
+from cplcore.model.network import Network
 
 _MOST_BYTES = 4 * 2**30  # the packed weights are a second copy
 _LEAST_LANES = 3  # fewer gain nothing
 
 
 @contextmanager
-def weights_packed(model: Decoder, sampler: Sampler, lanes: int) -> Iterator[None]:
+def weights_packed(model: Network, sampler: Sampler, lanes: int) -> Iterator[None]:
     """The weights must not change inside."""
     is_small = sum(weight.nbytes for weight in model.parameters()) <= _MOST_BYTES
     head, modules = sampler.head, [projection for projection, _ in projections(model)]

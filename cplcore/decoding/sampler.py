@@ -71,10 +71,11 @@ class Sampler:
         sampling: Sampling,
         scale: float = 1.0,
         softcap: float | None = None,
+        bias: Tensor | None = None,
     ) -> None:
-        """The model's logits are the head's products times `scale`, or else under `softcap`."""
+        """The model's logits are the head's products plus `bias`, times `scale` or else under `softcap`."""
         self.sampling, self.softcap = replace(sampling, temperature=sampling.temperature / scale), softcap
-        self.scale = scale
+        self.scale, self.bias = scale, bias
         # A head may have more rows than the tokenizer has tokens. All are multiplied, since their number is round.
         self.head, self.vocabulary = head, min(int(known_ids[-1]) + 1, len(head))
         self.gaps = to_device(np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True), head.device)
@@ -83,7 +84,7 @@ class Sampler:
         """The next token of each row, without waiting for the device."""
         chunks = []
         for own, numbers in zip(hidden.split(_ROWS_AT_ONCE), uniforms.split(_ROWS_AT_ONCE), strict=True):
-            logits = linear(own, self.head)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
+            logits = linear(own, self.head, self.bias)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
             chunks.append(draw(logits, numbers, self.sampling, backend, self.softcap))
         return torch.cat(chunks)
 
@@ -94,7 +95,7 @@ class Sampler:
         """
         chunks = []
         for own in hidden.split(_ROWS_AT_ONCE):
-            logits = capped(linear(own, self.head), self.softcap)
+            logits = capped(linear(own, self.head, self.bias), self.softcap)
             logprobs = (logits if self.scale == 1 else logits * self.scale).log_softmax(1, dtype=torch.float32)
             chunks.append(logprobs[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf).topk(count))
         return torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.indices for chunk in chunks])

@@ -7,7 +7,7 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Direction, Fields, Segment
 from cplcore.corpus.settings import Languages
 from cplcore.model.model import Model
-from cplcore.prompts.chat import as_messages
+from cplcore.prompts.tokens import as_messages
 from cplcore.runtime.errors import UserError
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from cplcore.prompts.chat import Tokens
+from cplcore.prompts.tokens import Tokens
 
 
 def in_trie_order(prompts: Mapping[int, Tokens]) -> Iterator[tuple[int, int]]:

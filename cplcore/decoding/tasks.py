@@ -9,8 +9,8 @@ from cplcore.decoding.outputs import Request
 from cplcore.decoding.settings import DecodeSettings
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.model.model import Model
-from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition
+from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
 
@@ -32,16 +32,17 @@ def sample_seed(seed: int, sentence: Sentence, condition: Condition, number: int
 def make_tasks(model: Model, settings: DecodeSettings, wanted: Sequence[Wanted]) -> list[Task]:
     prompts = [model.prompter.prompt(sentence, condition) for sentence, condition, _ in wanted]
     sources = model.tokenizer.encode_texts([sentence.src for sentence, *_ in wanted])
-    tasks, positions = [], model.source.config.max_positions
-    encoded = zip(wanted, prompts, model.tokenizer.encode_prompts(prompts), sources, strict=True)
+    tasks, tokenizer, positions = [], model.tokenizer, model.source.config.max_positions
+    encoded = zip(wanted, prompts, tokenizer.encode_prompts(prompts), sources, strict=True)
     for (sentence, _, seeds), prompt, tokens, source in encoded:
-        if len(tokens) >= positions:
+        if tokenizer.positions(tokens, 1) > positions:
             raise UserError(
-                f"the prompt of sentence {sentence.name} has {len(tokens)} tokens; the model has {positions}. "
-                "Shorten the sentence, or lower --context-tokens"
+                f"the prompt of sentence {sentence.name} has {tokenizer.positions(tokens, 0)} tokens; the model has "
+                f"{positions}. Shorten the sentence, or lower --context-tokens"
             )
         limit = settings.max_new_tokens or math.ceil(settings.length_ratio * len(source)) + LENGTH_ALLOWANCE
-        tasks.append(Task(prompt, Request(tokens, min(limit, positions - len(tokens)), seeds), len(source)))
+        limit = min(limit, positions - tokenizer.answer_start(tokens))
+        tasks.append(Task(prompt, Request(tokens, limit, seeds, tokenizer.forced_tokens), len(source)))
     return tasks
 
 

@@ -14,9 +14,8 @@ from cplcore.evaluation.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
 from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, ratio
-from cplcore.prompts.chat import Prompt
-from cplcore.prompts.settings import Condition, PromptSettings
-from cplcore.prompts.template_wording import prompter_for
+from cplcore.prompts.settings import Condition
+from cplcore.prompts.tokens import Prompt
 from cplcore.prompts.wording import Prompter
 
 # From (prompt, answer) texts and a label for the progress bar to summed log-probabilities.
@@ -45,7 +44,7 @@ def contrastive_accuracy(
     right = {}
     for label, (condition, target_before) in contexts.items():
         if settings.includes(condition) and (condition == "sent" or settings.condition or prompter.wording.ctx):
-            own = prompter_for(prompter.settings.part(PromptSettings, target_before=target_before), prompter.tokenizer)
+            own = prompter.with_settings(target_before=target_before)
             prompts = [own.prompt(item.sentence, condition) for item in items]
             right[label] = _right_answers(items, prompts, logprobs, f"{name} ({label})")
 

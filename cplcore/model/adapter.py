@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from cplcore.model.config import ModelConfig
-from cplcore.model.decoder import Decoder
 from cplcore.model.hub import local_folder
-from cplcore.model.lora import LoraSpec, inject_lora, lora_modules, short_name
+from cplcore.model.lora import LoraSpec, adaptable, inject_lora, lora_modules, short_name
 from cplcore.model.multimodal import as_multimodal_adapter, text_part
+from cplcore.model.network import Network, empty_network
 from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
+from cplcore.model.shape import Shape
 from cplcore.model.source import Notes
-from cplcore.model.weights import empty_decoder, open_tensors
+from cplcore.model.weights import open_tensors
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_json
 from cplcore.runtime.ledger import file_digest
@@ -38,7 +38,7 @@ _UNDERSTOOD = {
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def peft_tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+def peft_tensors(model: Network) -> Iterator[tuple[str, Tensor]]:
     """Views of the LoRA weights, under PEFT's names."""
     for lora in lora_modules(model):
         for name, own_a, own_b in lora.by_part():
@@ -48,7 +48,7 @@ def peft_tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Kept apart from any decoder, on the host, so that one decoder can take one adapter after another."""
+    """Kept apart from any network, on the host, so that one network can take one adapter after another."""
 
     name: str
     spec: LoraSpec
@@ -64,7 +64,7 @@ class Adapter:
         return f"{file_hash[:16]}*{self.spec.scale}"
 
     @torch.no_grad()
-    def load_into(self, model: Decoder) -> None:
+    def load_into(self, model: Network) -> None:
         inject_lora(model, self.spec)
         own = text_part(self.tensors)
         for key, tensor in peft_tensors(model):
@@ -96,15 +96,20 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return raw
 
 
-def _targets_layers(target_modules: str | list[str] | None) -> bool:
-    """Whether PEFT's `target_modules`, a pattern or a list of names, may single out some layers."""
-    if isinstance(target_modules, str):
-        return target_modules != "all-linear"
-    return any(character.isdigit() for name in target_modules or () for character in name)
+def _layers_wanted(model: Network, raw: dict[str, Any]) -> int:
+    """That PEFT would adapt in this model. 0 where its config may single some out, as a pattern can."""
+    targets = raw.get("target_modules") or "all-linear"
+    if raw.get("layers_to_transform") is not None or raw.get("exclude_modules"):
+        return 0
+    if isinstance(targets, str):
+        return len(model.layers) if targets == "all-linear" else 0
+    wanted = [name for name in adaptable(model) if f".{name}".endswith(tuple(f".{own}" for own in targets))]
+    prefixes = (f"{model.layer_name(number)}." for number in range(len(model.layers)))
+    return sum(any(name.startswith(prefix) for name in wanted) for prefix in prefixes)
 
 
-def _require_fit(adapter: Adapter, config: ModelConfig) -> None:
-    folder, raw, model = adapter.name, adapter.config, empty_decoder(config)
+def _require_fit(adapter: Adapter, config: Shape) -> None:
+    folder, raw, model = adapter.name, adapter.config, empty_network(config)
     inject_lora(model, adapter.spec)
     found = {key: tuple(tensor.shape) for key, tensor in text_part(adapter.tensors).items()}
     expected = {key: tuple(tensor.shape) for key, tensor in peft_tensors(model)}
@@ -117,13 +122,12 @@ def _require_fit(adapter: Adapter, config: ModelConfig) -> None:
         if found.get(key) != expected.get(key):
             name, shapes = key.removeprefix(_PREFIX), (found.get(key, "absent"), expected.get(key, "absent"))
             raise UserError(f"{other}: {name} is {shapes[0]} in the adapter and {shapes[1]} in the model")
-    layers = len({name.split(".")[2] for name in adapter.spec.targets or ()})
-    names_its_layers = raw.get("layers_to_transform") is not None or raw.get("exclude_modules")
-    if layers != config.num_hidden_layers and not (names_its_layers or _targets_layers(raw.get("target_modules"))):
-        raise UserError(f"{other}: it has {layers} layers, and the model {config.num_hidden_layers}")
+    layers, wanted = sum(bool(lora_modules(layer)) for layer in model.layers), _layers_wanted(model, raw)
+    if layers < wanted:
+        raise UserError(f"{other}: it has {layers} layers, and the model {wanted}")
 
 
-def read_adapter(name: str, config: ModelConfig) -> Adapter:
+def read_adapter(name: str, config: Shape) -> Adapter:
     """From a folder or the hub, checked against a model's shape."""
     folder = local_folder(name, ["*.json", WEIGHTS_FILE])
     raw = _read_config(folder)
@@ -138,17 +142,17 @@ def read_adapter(name: str, config: ModelConfig) -> Adapter:
     return adapter
 
 
-def copy_adapter(model: Decoder, spec: LoraSpec, base_name: str, revision: str | None, notes: Notes) -> Adapter:
+def copy_adapter(model: Network, spec: LoraSpec, base_name: str, revision: str | None, notes: Notes) -> Adapter:
     """The one that `model` has now."""
     if not torch.tensor(spec.scale, dtype=torch.float32).isfinite():
         raise UserError(f"the adapter's scale {spec.scale:g} is not finite in float32; lower --lora-alpha")
     tensors = dict(only_finite((key, tensor.to("cpu", copy=True)) for key, tensor in peft_tensors(model)))
     adapted = [name for lora in lora_modules(model) for name in lora.rows]
     short_names = sorted(set(map(short_name, adapted)))
-    in_every_layer = len(adapted) == len(short_names) * model.config.num_hidden_layers
+    in_every_layer = len(adapted) == sum(short_name(name) in short_names for name in adaptable(model))
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": model.config.peft_task,
         "base_model_name_or_path": base_name,
         "revision": revision,
         "r": spec.rank,

@@ -5,15 +5,17 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from cpl_kernels import layers, linear_logprobs, pack_sequences, preference_loss, tree_attention
 from cplcore.model.config import ModelConfig
-from cplcore.model.decoder import COMPILED_AWAY, Kernels
+from cplcore.model.network import COMPILED_AWAY, Kernels
+from cplcore.model.shape import Shape
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
 
@@ -21,7 +23,7 @@ from cplcore.runtime.ranks import Ranks
 class Use(NamedTuple):
     """What the kernels are wanted for, as far as it changes how they are built."""
 
-    config: ModelConfig
+    config: Shape
     dtype: torch.dtype
     compiled: bool = False
     trains_base: bool = False
@@ -44,20 +46,41 @@ def start_interpreter(backend: str, device: torch.device) -> None:
         log.info("running the Triton kernels in the interpreter, which is slow")
 
 
+def _zeros(use: Use, device: torch.device, *shape: int, trained: bool = False) -> Tensor:
+    return torch.zeros(shape, dtype=use.dtype, device=device, requires_grad=trained)
+
+
 def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object]]:
-    """For each kernel, a call on one row. That builds it for this model, and sets off its self-check."""
-    config, eps = use.config, use.config.rms_norm_eps
+    """For each kernel of any model, a call on one row. That builds it for this one, and sets off its self-check."""
+    zeros, cap = partial(_zeros, use, device), use.config.final_logit_softcapping
+    first, one = zeros(1).long(), zeros(1, 1).float()
+    return {
+        "lora": lambda: layers.lora_linear(
+            zeros(1, 1), zeros(1, 1), None, layers.LowRank(one, one, one[None]), "triton"
+        ),
+        "head": lambda: linear_logprobs(
+            zeros(1, 8),
+            zeros(use.config.vocab_size, 8),
+            first,
+            softcap=cap,
+            label_smoothing=use.label_smoothing,
+            backend="triton",
+        ),
+        "pairs": lambda: [preference_loss(one[0], first, first, beta, backend="triton") for beta in (one[0], 1.0)],
+        "sampler": lambda: layers.block_weights(zeros(1, 1), 1, 1.0, "triton", cap),
+    }
+
+
+def _first_uses_in_layers(use: Use, device: torch.device) -> dict[str, Callable[[], object]]:
+    """The same for those of a decoder's layers."""
+    config, zeros = cast(ModelConfig, use.config), partial(_zeros, use, device)
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-
-    def zeros(*shape: int, dtype: torch.dtype = use.dtype, trained: bool = False) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device, requires_grad=trained)
-
     x, gain, first = zeros(1, config.hidden_size), zeros(config.hidden_size, trained=use.trains_base), zeros(1).long()
-    qkv, angles, one = zeros(1, heads + 2 * kv_heads, size), zeros(1, 1, size), zeros(1, 1, dtype=torch.float32)
+    qkv, angles, eps = zeros(1, heads + 2 * kv_heads, size), zeros(1, 1, size), config.rms_norm_eps
     q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
     qk_gain = zeros(size, trained=use.trains_base) if config.qk_norm else None
     lone_token = layers.Listing(first, first, first, first, first + 1, first, most_lanes=1)
-    cache, cap = zeros(1, 2, kv_heads, size), config.final_logit_softcapping
+    cache = zeros(1, 2, kv_heads, size)
     kinds = {own["window"]: own for own in map(config.attention_of, range(config.num_hidden_layers))}.values()
     return {
         "attention": lambda: [
@@ -68,20 +91,7 @@ def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object
             qkv, angles, angles, kv_heads, qk_gain, qk_gain, eps, "triton", config.rope_style
         ),
         "swiglu": lambda: layers.swiglu(zeros(1, 2 * config.intermediate_size), "triton", config.activation),
-        "lora": lambda: layers.lora_linear(
-            zeros(1, 1), zeros(1, 1), None, layers.LowRank(one, one, one[None]), "triton"
-        ),
-        "head": lambda: linear_logprobs(
-            zeros(1, 8),
-            zeros(config.vocab_size, 8),
-            first,
-            softcap=cap,
-            label_smoothing=use.label_smoothing,
-            backend="triton",
-        ),
-        "pairs": lambda: [preference_loss(one[0], first, first, beta, backend="triton") for beta in (one[0], 1.0)],
         "decode": lambda: [layers.decode_attention(q, cache, lone_token, "triton", **own) for own in kinds],
-        "sampler": lambda: layers.block_weights(zeros(1, 1), 1, 1.0, "triton", cap),
     }
 
 
@@ -124,6 +134,8 @@ def describe_failure(name: str, error: Exception, device: torch.device) -> str:
 
 def _failures(use: Use, device: torch.device, names: list[str]) -> dict[str, str]:
     failures, first_uses = {}, _first_uses(use, device)
+    if set(names) - first_uses.keys():
+        first_uses |= _first_uses_in_layers(use, device)
     for name in names:
         try:
             first_uses[name]()
@@ -147,6 +159,8 @@ def planned_kernels(backend: str, device: torch.device, compiled: bool) -> Kerne
 def choose_kernels(backend: str, use: Use, ranks: Ranks) -> KernelChoice:
     """Every rank must ask. A kernel that fails on any is an error under "triton", and is replaced under "auto"."""
     planned = planned_kernels(backend, ranks.device, use.compiled)
+    unused: dict[str, Any] = dict.fromkeys(use.config.unused_kernels, "torch")
+    planned = planned._replace(**unused)
     names = [name for name, own in planned._asdict().items() if own == "triton"]
     fallbacks: dict[str, str] = {}
     if names:

@@ -5,15 +5,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from cpl_kernels.layers import Activation, NormStyle, RopeStyle
-from cplcore.model.families import CLASS_NAMES, FAMILIES
+from cplcore.model.families import CLASS_NAMES, ENCODER_DECODERS, FAMILIES
 from cplcore.model.families.keys import in_one_spelling, read_rope
 from cplcore.model.multimodal import is_multimodal, text_config
 from cplcore.model.rope import Rope
-from cplcore.runtime.errors import UserError, first_problem
-from cplcore.runtime.text import read_json_object
+from cplcore.model.shape import Shape
 
 # These mean the same in every family. Any other field of `ModelConfig` is for a family to fill in.
 _SHARED_KEYS = (
@@ -24,7 +23,9 @@ _SHARED_KEYS = (
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Shape):
+    network, peft_task, can_compile = "cplcore.model.decoder:Decoder", "CAUSAL_LM", True
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -65,21 +66,16 @@ class ModelConfig:
         window = self.sliding_window if layer in self.sliding_layers else None
         return {"scale": self.attention_scale, "window": window, "softcap": self.attn_logit_softcapping}
 
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        return self.num_hidden_layers, 2, self.num_key_value_heads, self.head_dim
+
+    def exported(self, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().exported(portable_config(raw))
+
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        if not path.is_file():
-            hint = "; this is an adapter, for --adapter" if (folder / "adapter_config.json").is_file() else ""
-            raise UserError(f"{folder}: no config.json{hint}")
-        raw = read_json_object(path)
-        try:
-            return TypeAdapter(cls).validate_python(_fields(portable_config(raw)) | {"multimodal": is_multimodal(raw)})
-        except ValidationError as error:
-            raise UserError(f"{path}: {first_problem(error)}") from None
-        except KeyError as error:
-            raise UserError(f"{path}: the key {error} is missing") from None
-        except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
-            raise UserError(f"{path}: {error}") from None
+        return cls._read(folder, lambda raw: _fields(portable_config(raw)) | {"multimodal": is_multimodal(raw)})
 
 
 def portable_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +88,8 @@ def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     expected = f"{CLASS_NAMES.get(str(family), family)}ForCausalLM"
     architecture = (raw.get("architectures") or [expected])[0]
     if family not in FAMILIES or architecture.lower() != expected.lower():
-        raise ValueError(f"unsupported architecture {architecture} ({family}); supported: {', '.join(FAMILIES)}")
+        supported = ", ".join([*FAMILIES, *ENCODER_DECODERS])
+        raise ValueError(f"unsupported architecture {architecture} ({family}); supported: {supported}")
     if raw.get("quantization_config"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported")
 

@@ -4,7 +4,7 @@ Tokens are one flat run of N rows, with no batch axis. Which rows see which is u
 passes: a prompt tree in training, a key-value cache in decoding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,39 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cpl_kernels import layers, tree_attention
-from cpl_kernels.layers import Backend, Tree
+from cpl_kernels import layers
+from cplcore.model import decoder_costs
 from cplcore.model.config import ModelConfig
+from cplcore.model.key_values import KeyValues
+from cplcore.model.network import COMPILED_AWAY, Kernels, Network, Projection
+from cplcore.model.packing import Attend, Completion, PackedBatch, among_ancestors
 from cplcore.model.rope import Rope
 
-# (layer number, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-class Kernels(NamedTuple):
-    """The backend of each kernel."""
-
-    attention: Backend = "auto"
-    norm: Backend = "auto"
-    rope: Backend = "auto"
-    swiglu: Backend = "auto"
-    lora: Backend = "auto"
-    head: Backend = "auto"
-    pairs: Backend = "auto"
-    decode: Backend = "auto"
-    sampler: Backend = "auto"
-
-    @classmethod
-    def all_on(cls, backend: Backend) -> "Kernels":
-        return cls._make([backend] * len(cls._fields))
-
-
-# Under torch.compile these run as PyTorch, which the compiler fuses in its own way.
-COMPILED_AWAY: dict[str, Backend] = {"norm": "torch", "rope": "torch", "swiglu": "torch", "lora": "torch"}
-
-
-def among_ancestors(tree: Tree, config: ModelConfig, backend: Backend) -> Attend:
-    return lambda n, q, k, v: tree_attention(q, k, v, tree, **config.attention_of(n), backend=backend).flatten(1)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MODEL_NAMES = {"embedding": EMBEDDING, "untied_head": HEAD, "norm.weight": "model.norm.weight"}
 
 
 class Pass(NamedTuple):
@@ -57,21 +34,6 @@ class Pass(NamedTuple):
     kernels: Kernels
     compiled: bool
     rows: Tensor | None = None  # in the last layer, those that go on past attention
-
-
-class Projection(nn.Linear):
-    """Linear maps of one input, stacked into one product. `parts` gives each one's checkpoint name and size."""
-
-    def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
-        super().__init__(inputs, sum(parts.values()), bias)
-        self.parts = parts
-        self.lora: Any = None
-        self.packed: Tensor | None = None  # stands for `weight` while a CPU decodes
-
-    def forward(self, x: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
-        if self.lora is None:
-            return layers.linear(x, self.weight if self.packed is None else self.packed, self.bias)
-        return layers.lora_linear(x, self.weight, self.bias, self.lora.low_rank(), backend)
 
 
 @cache
@@ -144,13 +106,24 @@ class Layer(nn.Module):
         return after(self, context.kernels, *going_on)
 
 
-class Decoder(nn.Module):
+def _norm_names(config: ModelConfig) -> dict[str, str]:
+    q, k = ("query_layernorm", "key_layernorm") if config.rope_style == "norm_last" else ("q_norm", "k_norm")
+    return {
+        "attention_norm": "input_layernorm",
+        "q_norm": f"self_attn.{q}",
+        "k_norm": f"self_attn.{k}",
+        "out_norm": "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm" if config.output_norms else "post_attention_layernorm",
+        "down_norm": "post_feedforward_layernorm",
+    }
+
+
+class Decoder(Network):
+    config: ModelConfig
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.kernels = Kernels()
-        self.compiled = False
-        self.activation_checkpointing = False
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
         self.layers = nn.ModuleList(Layer(config, number) for number in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -160,11 +133,6 @@ class Decoder(nn.Module):
             rope: rope.frequencies(config.head_dim) if rope else torch.zeros(config.head_dim // 2, device="cpu")
             for rope in map(config.rope_of, range(config.num_hidden_layers))
         }
-
-    @property
-    def head(self) -> Tensor:
-        """[vocabulary, hidden]"""
-        return self.embedding if self.untied_head is None else self.untied_head
 
     def _rotation(self, rope: Rope | None, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         self.frequencies[rope] = self.frequencies[rope].to(positions.device)
@@ -187,3 +155,33 @@ class Decoder(nn.Module):
                 x, update = layer(x, update, context)
         eps, style = config.rms_norm_eps, config.norm_style
         return layers.add_norm(x, update, self.norm.weight, eps, self.kernels.norm, style)[1]
+
+    def layer_name(self, number: int) -> str:
+        return f"model.layers.{number}"
+
+    def checkpoint_layout(self) -> Iterator[tuple[Tensor, dict[str, int]]]:
+        norm_names = _norm_names(self.config)
+        for name, weight in self.named_parameters():
+            if name in _MODEL_NAMES:
+                yield weight, {_MODEL_NAMES[name]: len(weight)}
+            elif ".lora." not in name:
+                _, number, module_name, leaf = name.split(".")
+                module = self.get_submodule(name.removesuffix(f".{leaf}"))
+                parts = module.parts if isinstance(module, Projection) else {norm_names[module_name]: len(weight)}
+                yield weight, {f"{self.layer_name(int(number))}.{part}.{leaf}": rows for part, rows in parts.items()}
+
+    def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch:
+        return PackedBatch(completions, device)
+
+    def scored_states(self, batch: PackedBatch) -> Tensor:
+        tree = batch.tree
+        return self(tree.tokens, tree.positions, among_ancestors(tree, self.config, self.kernels.attention), batch.rows)
+
+    def new_cache(self, rows: int) -> KeyValues:
+        return KeyValues(self, self.config, rows)
+
+    def useful_flops(self, batch: PackedBatch) -> int:
+        return decoder_costs.useful_flops(self, self.config, batch)
+
+    def activations(self, lora_dropout: float) -> int:
+        return decoder_costs.activations(self, self.config, lora_dropout)

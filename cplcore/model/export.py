@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from cplcore.model.card import model_card
-from cplcore.model.decoder import Decoder
 from cplcore.model.lora import Lora, projections
 from cplcore.model.model import Model
+from cplcore.model.network import Network
 from cplcore.model.saving import write_model
 from cplcore.model.source import Notes
 from cplcore.runtime.errors import UserError
@@ -26,7 +26,7 @@ class Drift(NamedTuple):
 
 
 @torch.no_grad()
-def measure_drift(model: Decoder, dtype: torch.dtype) -> Drift:
+def measure_drift(model: Network, dtype: torch.dtype) -> Drift:
     error = size = lost = updated = 0.0
     for projection, _ in projections(model):
         if isinstance(lora := projection.lora, Lora):

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from cplcore.runtime.errors import UserError
 
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"]
 WEIGHT_FILES = ["model*.safetensors"]
 
 

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from cplcore.model.model import Model
-from cplcore.model.packing import Completion, PackedBatch, PackedPass
-from cplcore.prompts.chat import Prompt
+from cplcore.model.network import PackedPass
+from cplcore.model.packing import Completion
+from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.errors import UserError, out_of_memory_advice
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
@@ -26,7 +27,7 @@ def _batches(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Ite
     for number in sorted(numbers, key=lambda number: trees[number]):
         (prompt,) = model.tokenizer.encode_prompts([trees[number][0]])
         answers = model.tokenizer.encode_answers(trees[number][1])
-        if (longest := len(prompt) + max(map(len, answers)) - 1) > positions:
+        if (longest := model.tokenizer.positions(prompt, max(map(len, answers)) - 1)) > positions:
             start = max(trees[number][1], key=len)[:40]
             raise UserError(f"with its prompt, {start!r}... has {longest} tokens; the model has {positions}")
         size = len(prompt) + sum(map(len, answers))
@@ -43,7 +44,7 @@ def _summed(model: Model, trees: Sequence[_Answers], numbers: list[int]) -> Iter
     for batch in _batches(model, trees, numbers):
         completions = [completion for own in batch.values() for completion in own]
         with torch.inference_mode(), out_of_memory_advice("lower --cache-gb or --context-tokens"):
-            sums = iter(packed_pass(PackedBatch(completions, model.ranks.device)).double().sum(1).tolist())
+            sums = iter(packed_pass(packed_pass.model.pack(completions, model.ranks.device)).double().sum(1).tolist())
         for number, own in batch.items():
             yield number, [next(sums) for _ in own]
 

@@ -1,4 +1,4 @@
-"""LoRA on the decoder's stacked projections."""
+"""LoRA on a network's stacked projections."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cpl_kernels.layers import Dropout, LowRank, block_matrix, cast_together
-from cplcore.model.decoder import Decoder, Projection
+from cplcore.model.network import Network, Projection
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,24 @@ class Lora(nn.Module):
             yield name, own_a, self.b.detach()[own_rows]
 
 
-def projections(model: Decoder) -> Iterator[tuple[Projection, dict[str, slice]]]:
+def projections(model: Network) -> Iterator[tuple[Projection, dict[str, slice]]]:
     """Each projection, with the checkpoint name and the output rows of each of its parts."""
     for number, layer in enumerate(model.layers):
-        for module in layer.children():
+        for module in list(layer.modules()):
             if isinstance(module, Projection):
                 start, rows = 0, {}
                 for part, size in module.parts.items():
-                    rows[f"model.layers.{number}.{part}"] = slice(start, start + size)
+                    rows[f"{model.layer_name(number)}.{part}"] = slice(start, start + size)
                     start += size
                 yield module, rows
 
 
-def inject_lora(model: Decoder, spec: LoraSpec | None) -> None:
+def adaptable(model: Network) -> list[str]:
+    """The checkpoint names of all the parts that LoRA can adapt."""
+    return [name for _, rows in projections(model) for name in rows]
+
+
+def inject_lora(model: Network, spec: LoraSpec | None) -> None:
     """In place of any that the model has."""
     for projection, rows in projections(model):
         adapted = {name: own for name, own in rows.items() if spec and spec.adapts(name)}
@@ -92,7 +97,7 @@ def lora_modules(model: nn.Module) -> list[Lora]:
 
 
 @contextmanager
-def adapter_cast_once(model: Decoder) -> Iterator[None]:
+def adapter_cast_once(model: Network) -> Iterator[None]:
     """The passes inside share one cast of the adapter to the model's type, so its weights must not change there."""
     modules = lora_modules(model) if model.kernels.lora == "triton" else []
     casts = cast_together([lora.low_rank() for lora in modules], model.head.dtype) if modules else []
@@ -106,7 +111,7 @@ def adapter_cast_once(model: Decoder) -> Iterator[None]:
 
 
 @contextmanager
-def lora_dropout(model: Decoder, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
+def lora_dropout(model: Network, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
     """For one forward pass and its backward, which may run layers again. Each `place` in a run has other masks."""
     modules = lora_modules(model) if probability else []
     seeds = np.random.SeedSequence(seed, spawn_key=place).generate_state(len(modules), np.uint64) >> np.uint64(1)
@@ -120,7 +125,7 @@ def lora_dropout(model: Decoder, probability: float, seed: int, place: tuple[int
 
 
 @torch.no_grad()
-def initialise_lora(model: Decoder, seed: int) -> None:
+def initialise_lora(model: Network, seed: int) -> None:
     """PEFT's start: A uniform within 1 / sqrt(inputs), B zero. Drawn on the CPU, so that every device agrees."""
     generator = torch.Generator().manual_seed(seed)
     for lora in lora_modules(model):
@@ -129,7 +134,7 @@ def initialise_lora(model: Decoder, seed: int) -> None:
 
 
 @torch.no_grad()
-def merge_lora(model: Decoder) -> None:
+def merge_lora(model: Network) -> None:
     """Fold the adapter into the weights. They must be float32: 16 bits can round half of a small update away."""
     for projection, _ in projections(model):
         if isinstance(lora := projection.lora, Lora):

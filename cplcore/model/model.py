@@ -12,13 +12,11 @@ from cplcore.corpus.languages import require_two_languages
 from cplcore.corpus.reading import as_corpus
 from cplcore.model.adapter import WEIGHTS_FILE, Adapter, read_adapter
 from cplcore.model.backends import start_interpreter
-from cplcore.model.config import ModelConfig
-from cplcore.model.loaded_decoder import LoadedDecoder
+from cplcore.model.encoder_decoder.source import open_source
+from cplcore.model.loaded import LoadedNetwork
 from cplcore.model.settings import ModelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource
-from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
-from cplcore.prompts.template_wording import prompter_for
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
 from cplcore.runtime.ranks import Ranks
@@ -48,7 +46,7 @@ class Model:
                 f"the ranks are on {ranks.device.type}, not {settings.device}; give the device to join_ranks"
             )
         start_interpreter(settings.backend, ranks.device)
-        self.loaded = LoadedDecoder(ModelSource(settings.model, settings.revision), settings, ranks, keep_loaded)
+        self.loaded = LoadedNetwork(open_source(settings.model, settings.revision), settings, ranks, keep_loaded)
         self.use_adapter(adapter)
 
     def use_adapter(self, adapter: StrPath | Adapter | None) -> None:
@@ -59,10 +57,10 @@ class Model:
         prompting = self.settings.part(PromptSettings).after(recorded)
         if self.settings.languages:  # one may be the user's and the other the adapter's
             require_two_languages(prompting.src_lang, prompting.tgt_lang)
-        self.tokenizer: ChatTokenizer = self.source.tokenizer(prompting.chat_template)
+        self.tokenizer = self.source.tokenizer(prompting.chat_template)
         self.recorded_prompting, self.prompting = recorded, prompting
         self.loaded.adapter = adapter
-        self.prompter = prompter_for(prompting, self.tokenizer)
+        self.prompter = self.source.prompter(prompting, self.tokenizer)
 
     def save(self, folder: StrPath) -> None:
         """Write the adapter in PEFT's format, to a new folder or over one of ours. Every rank must call this."""
@@ -108,7 +106,7 @@ class Model:
         """A hash of all that decides the model's outputs, but for their rounding."""
         weights = self.loaded.weights
         # Without defaults, so that a field which a later release adds leaves stored runs their identity.
-        config = TypeAdapter(ModelConfig).dump_python(weights.config, exclude_defaults=True)
+        config = TypeAdapter(type(weights.config)).dump_python(weights.config, exclude_defaults=True)
         return digest([self.fingerprints, weights.identity, config, self.tokenizer.identity])
 
     @property

@@ -1,18 +1,24 @@
-"""The packed pass: the log-probabilities of many answers under their prompts, from one forward pass over a tree."""
+"""Many answers under their prompts, laid out as a tree for one forward pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from cpl_kernels import linear_logprobs, pack_sequences
-from cpl_kernels.layers import Tree, count_rows
-from cplcore.model.decoder import Decoder, among_ancestors
-from cplcore.prompts.chat import Tokens
+from cpl_kernels import pack_sequences, tree_attention
+from cpl_kernels.layers import Backend, Tree, count_rows
+from cplcore.model.config import ModelConfig
+from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
+
+# (layer number, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+def among_ancestors(tree: Tree, config: ModelConfig, backend: Backend) -> Attend:
+    return lambda n, q, k, v: tree_attention(q, k, v, tree, **config.attention_of(n), backend=backend).flatten(1)
 
 
 class Completion(NamedTuple):
@@ -44,13 +50,7 @@ class PackedBatch:
     """Completions as the tensors that one forward pass needs."""
 
     def __init__(self, completions: Sequence[Completion], device: torch.device) -> None:
-        layout = pack(completions)
-        self.tree, self._positions = layout.to(device), layout.positions.numpy()
-
-        # An answer's first token is predicted from its prompt's last row.
-        rows = np.concatenate(
-            [path[len(c.prompt) - 1 :].numpy() for path, c in zip(layout.paths, completions, strict=True)]
-        )
+        rows = np.concatenate(self._lay_out(completions, device))
         targets = np.concatenate([completion.answer for completion in completions])
         distinct, term_of_token = np.unique(rows << 32 | targets, return_inverse=True)
         self.rows, self.targets = to_device(distinct >> 32, device), to_device(distinct & 0xFFFFFFFF, device)
@@ -60,29 +60,12 @@ class PackedBatch:
         terms[np.arange(lengths.max()) < lengths[:, None]] = term_of_token
         self.terms = to_device(terms, device)
 
+    def _lay_out(self, completions: Sequence[Completion], device: torch.device) -> list[np.ndarray]:
+        """Sets `size`, the rows that are fed. Returns the row that predicts each token of each answer."""
+        layout = pack(completions)
+        self.tree, self._positions, self.size = layout.to(device), layout.positions.numpy(), len(layout.tokens)
+        # An answer's first token is predicted from its prompt's last row.
+        return [path[len(c.prompt) - 1 :].numpy() for path, c in zip(layout.paths, completions, strict=True)]
+
     def visible_keys(self, window: int | None) -> int:
         return int((self._positions + 1).clip(1, window).sum())
-
-
-class PackedPass(nn.Module):
-    """The decoder with its fused head. As one module, so that FSDP gathers the head while it is in use."""
-
-    def __init__(self, model: Decoder, label_smoothing: float = 0.0) -> None:
-        super().__init__()
-        self.model, self.label_smoothing = model, label_smoothing
-
-    def forward(self, batch: PackedBatch) -> Tensor:
-        """[completions, longest answer] float32: each answer token's log-probability, then zeros."""
-        tree, config, kernels = batch.tree, self.model.config, self.model.kernels
-        hidden = self.model(tree.tokens, tree.positions, among_ancestors(tree, config, kernels.attention), batch.rows)
-        logprobs = linear_logprobs(
-            hidden,
-            self.model.head,
-            batch.targets,
-            temperature=1 / config.logit_scale,
-            softcap=config.final_logit_softcapping,
-            label_smoothing=self.label_smoothing,
-            backend=kernels.head,
-        )
-        # A copy, because FSDP hooks the output, and warns about a view.
-        return F.pad(logprobs, (0, 1)).gather(0, batch.terms.flatten()).view_as(batch.terms).clone()

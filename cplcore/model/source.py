@@ -8,12 +8,15 @@ import torch
 from pydantic_core import to_jsonable_python
 
 from cplcore.model.config import ModelConfig
-from cplcore.model.decoder import Decoder
 from cplcore.model.hub import SMALL_FILES, WEIGHT_FILES, local_folder
-from cplcore.model.weights import Weights, empty_decoder
+from cplcore.model.network import empty_network
+from cplcore.model.weights import Weights
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.prompt_file import Wording
 from cplcore.prompts.settings import RECORDED_PROMPTING, PromptSettings
+from cplcore.prompts.template_wording import prompter_for
+from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import write_json
 from cplcore.runtime.keeping import reused
@@ -52,29 +55,44 @@ class Notes(NamedTuple):
         write_json(folder / NOTES_FILE, to_jsonable_python(known))
 
 
+def small_files(name: str, revision: str | None) -> Path:
+    return reused("small files", (name, revision), partial(local_folder, name, SMALL_FILES, revision))
+
+
 class ModelSource:
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
-        self.folder = reused("small files", (name, revision), partial(local_folder, name, SMALL_FILES, revision))
+    """A decoder's. Another kind of model overrides how each part is read."""
+
+    def __init__(self, name: str, revision: str | None = None, folder: Path | None = None) -> None:
+        self.name, self.revision, self.folder = name, revision, folder or small_files(name, revision)
         own_files = sorted(filter(Path.is_file, self.folder.iterdir())) if Path(name).is_dir() else []
         self.version = self.folder.resolve(), list(map(file_stamp, own_files))  # a hub's snapshot never changes
-        self.config, self.notes = ModelConfig.read(self.folder), Notes.read(self.folder)
+        self.config, self.notes = self._read_config(), Notes.read(self.folder)
         self.tokenizer = cache(self._tokenizer)
 
-    def _tokenizer(self, use_template: bool) -> ChatTokenizer:
+    def _read_config(self) -> Any:
+        return ModelConfig.read(self.folder)
+
+    def _read_tokenizer(self, use_template: bool) -> ModelTokenizer:
         tokenizer = reused("tokenizer", (self.version, use_template), partial(ChatTokenizer, self.folder, use_template))
         if use_template and not tokenizer.uses_template:
             log.info("%s has no chat template, so its prompts are plain text", self.name)
+        return tokenizer
+
+    def _tokenizer(self, use_template: bool) -> ModelTokenizer:
+        tokenizer = self._read_tokenizer(use_template)
         if (highest := tokenizer.known_ids[-1]) >= self.config.vocab_size:
             raise UserError(f"{self.name}: the tokenizer has id {highest}, but the model {self.config.vocab_size} rows")
         return tokenizer
+
+    def prompter(self, settings: PromptSettings, tokenizer: Any) -> Prompter:
+        return prompter_for(settings, tokenizer)
 
     @cached_property
     def weights(self) -> Weights:
         """Downloads them if need be, so callers check their other inputs first."""
         with stopwatch.loading():
             weights = reused("weights", self.version, self._open_weights)
-        if weights.config != self.config:
+        if weights.config.tie_word_embeddings != self.config.tie_word_embeddings:
             message = "%s: lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
             log.warning(message, weights.folder)
         return weights
@@ -89,10 +107,10 @@ class ModelSource:
             )
         return Weights(folder, self.config)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Decoder:
-        """The frozen decoder on `device`."""
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """The frozen `Network` on `device`."""
         weights = self.weights
         with out_of_memory_advice(f"the weights of {self.name} in {dtype} do not fit on {device}; see --dtype"):
-            model = empty_decoder(weights.config, dtype).to_empty(device=device)
+            model = empty_network(weights.config, dtype).to_empty(device=device)
         weights.load_into(model)
         return model

@@ -14,8 +14,8 @@ from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_s
 from cplcore.preference.outside import outside_candidates
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, Candidate, CandidateSet, Records
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings
-from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import Condition
+from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.out_folder import Out, OutFolder

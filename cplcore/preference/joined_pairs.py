@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 
 from cplcore.preference.records import Pair
-from cplcore.prompts.chat import Prompt
 from cplcore.prompts.settings import CONDITIONS
+from cplcore.prompts.tokens import Prompt
 
 
 class _Sentence:

@@ -14,7 +14,6 @@ from cplcore.corpus.languages import language_pair
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.preference.joined_pairs import rename_joined
 from cplcore.preference.records import Pair
-from cplcore.prompts.chat import Prompt
 from cplcore.prompts.conversations import (
     PROMPT_KEYS,
     PROMPT_MATTER,
@@ -26,6 +25,7 @@ from cplcore.prompts.conversations import (
     unread_keys,
 )
 from cplcore.prompts.settings import Condition
+from cplcore.prompts.tokens import Prompt
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import InMemory, Record, validated

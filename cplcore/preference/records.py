@@ -8,8 +8,8 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
 from pydantic import ConfigDict, PlainSerializer, PositiveFloat, model_validator
 
 from cplcore.corpus.formats.segment import Direction
-from cplcore.prompts.chat import Prompt, as_messages
 from cplcore.prompts.settings import Condition
+from cplcore.prompts.tokens import Prompt, as_messages
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import json_line, write_lines
 from cplcore.runtime.out_folder import OutFolder

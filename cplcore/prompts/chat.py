@@ -6,35 +6,22 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
+from cplcore.prompts.chat_files import write_chat_files
 from cplcore.prompts.chat_template import ChatTemplate, Frame, Slot, find_template, plain_template, with_addition
+from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import digest
+from cplcore.runtime.files import digest, write_json
 from cplcore.runtime.ledger import file_digest
 from cplcore.runtime.text import optional_json_object
 
-Tokens = NDArray[np.int32]
-_BATCH = 1024  # texts tokenised at once: an Encoding is far larger than its ids
 _NO_WORD = "\ufdd0"  # a non-character, which no token joins to the text after it
-
-
-class Turn(NamedTuple):
-    role: Literal["system", "user", "assistant"]
-    content: str
-
-
-Prompt = str | tuple[Turn, ...]  # one user turn, or a conversation that ends with one
-
-
-def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
-    return [turn._asdict() for turn in ((Turn("user", prompt),) if isinstance(prompt, str) else prompt)]
 
 
 def _declared_stops(folder: Path) -> list[int]:
@@ -48,7 +35,7 @@ def _declared_stops(folder: Path) -> list[int]:
     return stops
 
 
-class ChatTokenizer:
+class ChatTokenizer(ModelTokenizer):
     """Control tokens come from the template alone: `<|im_end|>` in a user's text is tokenised as text.
 
     To that end each control token is renamed with a secret prefix, which only the template's text is given.
@@ -116,10 +103,7 @@ class ChatTokenizer:
 
     @cached_property
     def identity(self) -> str:
-        """Changes whenever the tokens of a text, the text of tokens or the stop ids could.
-
-        Runs on disk hold it, so it must not follow the release of `tokenizers`, as that library's own dump would.
-        """
+        """Runs on disk hold it, so it must not follow the release of `tokenizers`, as that library's own dump would."""
         files = [file_digest(path) for name in VOCABULARY_FILES if (path := self.folder / name).is_file()]
         added = {n: (t.content, t.special) for n, t in self._original.get_added_tokens_decoder().items()}
         spacing = self._original.encode("a  b").ids  # for what tokenizer_config.json says about word marks
@@ -132,6 +116,11 @@ class ChatTokenizer:
         earlier._addition = earlier._before_answer = earlier._ending = ""
         earlier._answer = Slot("", 0)
         return earlier
+
+    @property
+    def prompts_as_in_release_1(self) -> bool:
+        now, then = (own.encode_prompts(["a"])[0] for own in (self, self.as_in_release_1()))
+        return np.array_equal(now, then)
 
     def _disguised(self, text: str) -> str:
         return self._control.sub(rf"{self._secret}\g<0>", text)
@@ -173,13 +162,6 @@ class ChatTokenizer:
         table[list(model_ids)] = list(model_ids.values())
         return encoder, table
 
-    def encode_texts(self, texts: Sequence[str]) -> list[Tokens]:
-        return [
-            self._original_ids[encoding.ids]
-            for start in range(0, len(texts), _BATCH)
-            for encoding in self._encoder.encode_batch_fast(texts[start : start + _BATCH], add_special_tokens=False)
-        ]
-
     def encode_prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         """Each prompt inside the chat template, up to where the answer begins."""
         return self.encode_texts([self._framed(prompt) for prompt in prompts])
@@ -215,12 +197,7 @@ class ChatTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._original.decode(tokens, skip_special_tokens=True).removesuffix(self._after_answer)
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
-        """Where in `text` each of its tokens starts and ends, in characters."""
-        return self._encoder.encode(text, add_special_tokens=False).offsets
-
-    def tail(self, text: str, count: int) -> str:
-        """The end of `text` that its last `count` tokens hold, in whole characters."""
-        spans = self.spans(text)
-        # A character split over two tokens counts as the earlier one's, and so is left out.
-        return text if len(spans) <= count else text[spans[-count - 1][1] :]
+    def write_files(self, folder: Path) -> None:
+        # The base model's sampling settings are left behind: translation is decoded greedily.
+        write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_ids), "do_sample": False})
+        write_chat_files(folder, self.folder, self.template)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, RootModel, field_validator
 
 from cplcore.corpus.formats.json_rows import read_json_rows
-from cplcore.prompts.chat import Prompt, Turn
+from cplcore.prompts.tokens import Prompt, Turn
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import InMemory, Record, validated
 

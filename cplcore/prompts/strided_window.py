@@ -5,14 +5,14 @@ from itertools import islice
 from weakref import WeakKeyDictionary
 
 from cplcore.corpus.corpus import Document, Sentence
-from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
+from cplcore.prompts.tokens import ModelTokenizer
 
 
 class StridedWindow:
     """Strides are counted from a document's first token, so a sentence has one context, whichever are asked for."""
 
-    def __init__(self, settings: PromptSettings, tokenizer: ChatTokenizer, separator: str) -> None:
+    def __init__(self, settings: PromptSettings, tokenizer: ModelTokenizer, separator: str) -> None:
         self.settings, self.tokenizer, self.separator = settings, tokenizer, separator
         # Not only the last document's: with --target-before, documents are translated side by side.
         self._lengths = WeakKeyDictionary[Document, list[int]]()

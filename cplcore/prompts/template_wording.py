@@ -33,6 +33,8 @@ def _find_request(template: ChatTemplate, source: str, target: str) -> str:
 class TemplatePrompter(Prompter):
     """The template has no place for context, so that goes before its request."""
 
+    tokenizer: ChatTokenizer
+
     @cached_property
     def _request(self) -> Callable[..., str]:
         return cache(partial(_find_request, self.tokenizer.chat_template))

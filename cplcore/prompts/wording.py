@@ -3,17 +3,19 @@
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
+from typing import Any, Self
 
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code, language_name
-from cplcore.prompts.chat import ChatTokenizer, Prompt, Turn
 from cplcore.prompts.prompt_file import LANGUAGE_FIELDS, OWN_FIELDS, Wording, field_names, filled
 from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
 from cplcore.prompts.strided_window import StridedWindow
+from cplcore.prompts.tokens import ModelTokenizer, Prompt, Turn
+from cplcore.prompts.usage import chat_usage
 from cplcore.runtime.errors import UserError, did_you_mean, log
 
-_UNSTATED = Direction()
+UNSTATED = Direction()
 _NO_LANGUAGES = "--src-lang and --tgt-lang are required to write the prompts"
 _TRANSLATE = "Translate the text enclosed in triple quotes from {src_lang} into {tgt_lang} without any explanation."
 _GIVEN = "Given the provided context, translate the following {src_lang} {unit} to {tgt_lang}."
@@ -44,18 +46,21 @@ INSTRUCTIONS = (
 
 
 class Prompter:
-    def __init__(self, settings: PromptSettings, tokenizer: ChatTokenizer) -> None:
+    def __init__(self, settings: PromptSettings, tokenizer: ModelTokenizer) -> None:
         self.settings, self.tokenizer = settings, tokenizer
         self.wording = settings.prompt_file if isinstance(settings.prompt_file, Wording) else WORDINGS[settings.prompts]
         self._strided = StridedWindow(settings, tokenizer, self.wording.separator)
 
-    def direction(self, own: Direction = _UNSTATED) -> Direction:
+    def with_settings(self, **changes: Any) -> Self:
+        return type(self)(self.settings.part(PromptSettings, **changes), self.tokenizer)
+
+    def direction(self, own: Direction = UNSTATED) -> Direction:
         """The settings stand in for a sentence that has no direction of its own."""
         if not all(direction := own.or_else(self.settings.direction)):
             raise UserError(_NO_LANGUAGES)
         return direction
 
-    def languages(self, own: Direction = _UNSTATED) -> dict[str, str]:
+    def languages(self, own: Direction = UNSTATED) -> dict[str, str]:
         """Their English names."""
         return {key: language_name(spelling) for key, spelling in self.direction(own).languages.items()}
 
@@ -156,3 +161,11 @@ class Prompter:
         if self.wording.system is None:
             return asked
         return Turn("system", filled(self.wording.system, value_of)), Turn("user", asked)
+
+    def brought(self, prompt: Prompt, direction: Direction = UNSTATED) -> Prompt:
+        """One from a user's file, with whatever else the model must be told."""
+        return prompt
+
+    def usage(self, settings: PromptSettings) -> str:
+        """For the card of a model that was trained with these settings."""
+        return chat_usage(settings, self.wording, self.prompt, self.tokenizer.stop_ids)

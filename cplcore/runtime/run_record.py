@@ -53,7 +53,7 @@ def names_by_record(folder: Path) -> Collection[str]:
     match record.get("command"):
         case "train":
             return TRAINING_OUTPUTS
-        case "export" | "rounds":
+        case "export" | "rounds" | "init":
             return record.get("files", ())
         case _ if (folder / LEDGER_FILE).exists():
             return ()

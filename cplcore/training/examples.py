@@ -84,7 +84,8 @@ class _Reader:
         if self.settings.shuffle == "runs":  # the file may have been shuffled
             wanted.sort(key=lambda pair: (pair.doc, pair.index))
         for pair in wanted:
-            sides = (pair.chosen_prompt, pair.chosen), (pair.rejected_prompt, pair.rejected)
+            prompts = (self.prompter.brought(own, pair.direction) for own in (pair.chosen_prompt, pair.rejected_prompt))
+            sides = tuple(zip(prompts, (pair.chosen, pair.rejected), strict=True))
             yield Example(pair.name, pair.kind, sides, self._beta(pair, rows), pair.rejected_cut_off, pair.direction)
 
     def _from_corpus(self, source: TrainingData) -> list[Example]:
@@ -120,7 +121,8 @@ class _Reader:
                 f"{rows} brings its own prompts and answers, "
                 "so --ref, --docs, --both-directions and the ctx condition do not apply"
             )
-        return (Example(where, "sent", ((prompt, answer),)) for where, prompt, answer in read_conversations(rows))
+        read, brought = read_conversations(rows), self.prompter.brought
+        return (Example(where, "sent", ((brought(prompt), answer),)) for where, prompt, answer in read)
 
     def example_groups(self, source: TrainingData) -> tuple[list[Group], int]:
         tokenizer, most_together = self.prompter.tokenizer, self.settings.batch_size

@@ -8,9 +8,9 @@ from tabulate import tabulate
 from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import inject_lora
 from cplcore.model.model import Model
+from cplcore.model.network import empty_network
 from cplcore.model.packing import packed_tokens, unpacked_tokens
 from cplcore.model.settings import KernelSettings
-from cplcore.model.weights import empty_decoder
 from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
 from cplcore.training.costs import MOST_TOKENS, default_budget, footprint
 from cplcore.training.groups import Group, count_terms
@@ -36,17 +36,17 @@ def forecast(
 ) -> str:
     """No weight is read, and the device that `running` names need not be here."""
     device = torch.device("cuda") if running.device == "cuda" else pick_device(running.device)
-    decoder, dtype = empty_decoder(model.source.config), pick_dtype(running.dtype, device)
-    decoder.kernels = planned_kernels(running.backend, device, bool(running.compile))
-    decoder.activation_checkpointing = settings.activation_checkpointing
-    inject_lora(decoder, lora_spec(model, settings) if settings.lora_rank else None)
+    network, dtype = empty_network(model.source.config), pick_dtype(running.dtype, device)
+    network.kernels = planned_kernels(running.backend, device, bool(running.compile))
+    network.activation_checkpointing = settings.activation_checkpointing
+    inject_lora(network, lora_spec(model, settings) if settings.lora_rank else None)
     steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), min(plan.steps, _MOST_STEPS)))
     scale, about = plan.steps / len(steps), "about " * (plan.steps > len(steps))
     alone = sum(unpacked_tokens(g.completions[i] for term in g.terms for i in term.sides) for s in steps for g in s)
     longest, is_here = max(group.tokens for group in plan.groups), device.type == "cpu" or torch.cuda.is_available()
     columns = []
     for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
-        needs = footprint(decoder, dtype, device, ranks, settings.lora_dropout)
+        needs = footprint(network, dtype, device, ranks, settings.lora_dropout)
         budget = settings.micro_batch_tokens or (default_budget(needs, device) if is_here else MOST_TOKENS)
         passes = _passes(steps, ranks, budget)
         sizes = {

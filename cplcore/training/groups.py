@@ -11,7 +11,7 @@ import numpy as np
 
 from cplcore.corpus.formats.segment import Direction
 from cplcore.model.packing import Completion, packed_tokens
-from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.tokens import ModelTokenizer
 from cplcore.runtime.ranks import Ranks
 
 ALONE, _UNKNOWN = Ranks(), Direction()
@@ -69,7 +69,7 @@ def halves(group: Group) -> list[Group]:
 
 
 def _tokenised(
-    examples: Sequence[Example], tokenizer: ChatTokenizer, ranks: Ranks
+    examples: Sequence[Example], tokenizer: ModelTokenizer, ranks: Ranks
 ) -> tuple[list[Term], list[Completion]]:
     """A term for each example, and the distinct completions that the terms name."""
     places: dict[tuple[Any, str, bool], int] = {}
@@ -91,7 +91,7 @@ def _tokenised(
 
 def group_examples(
     examples: Sequence[Example],
-    tokenizer: ChatTokenizer,
+    tokenizer: ModelTokenizer,
     max_length: int,
     most_together: int | None = None,
     ranks: Ranks = ALONE,
@@ -101,10 +101,11 @@ def group_examples(
     The examples of a sentence that has more than `most_together` each go alone. All ranks must bring the same.
     """
     terms, completions = _tokenised(examples, tokenizer, ranks)
+    lengths = [tokenizer.positions(prompt, len(answer)) for prompt, answer in completions]
     kept = [
         (example.sentence, term)
         for example, term in zip(examples, terms, strict=True)
-        if all(sum(map(len, completions[side])) <= max_length for side in term.sides)
+        if all(lengths[side] <= max_length for side in term.sides)
     ]
     sizes, members = Counter(sentence for sentence, _ in kept), defaultdict(list)
     for number, (sentence, term) in enumerate(kept):
@@ -120,7 +121,7 @@ def group_examples(
 
 
 def group_texts(
-    texts: Sequence[tuple[str, str]], tokenizer: ChatTokenizer, max_length: int, ranks: Ranks
+    texts: Sequence[tuple[str, str]], tokenizer: ModelTokenizer, max_length: int, ranks: Ranks
 ) -> tuple[list[Group], int]:
     """As `group_examples`, for named plain texts, of which every token but the first is scored."""
     encoded = ranks.share_out([text for _, text in texts], tokenizer.encode_documents)

@@ -50,7 +50,7 @@ def _validate(
     """The translations' score, where there is one, says which step is best, and else the loss does."""
     figures = trainer.validate(plan.validation) if plan.validation else {}
     if plan.translated:
-        with weights.model.loaded.as_it_is_trained(weights.decoder):
+        with weights.model.loaded.as_it_is_trained(weights.for_inference()):
             figures |= plan.translated.figures()
     cost = plan.translated.cost(figures) if plan.translated else figures["loss"]
     progress.validations_since_best += 1

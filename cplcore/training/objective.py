@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from cpl_kernels.layers import Backend
-from cplcore.model.packing import Completion, PackedBatch
+from cplcore.model.network import Network
+from cplcore.model.packing import Completion
 from cplcore.preference.records import KINDS
 from cplcore.runtime.devices import to_device
 from cplcore.training.groups import Group, completion_key
@@ -63,14 +64,14 @@ class StepObjective:
 
 
 class MicroBatch:
-    def __init__(self, groups: list[Group], objective: StepObjective, device: torch.device) -> None:
+    def __init__(self, groups: list[Group], objective: StepObjective, model: Network, device: torch.device) -> None:
         self.objective, settings = objective, objective.settings
         completions: list[Completion] = []
         sides = []
         for group in groups:
             sides += [[len(completions) + side for side in term.sides] for term in group.terms]
             completions += group.completions
-        self.completions, self.packed = completions, PackedBatch(completions, device)
+        self.completions, self.packed = completions, model.pack(completions, device)
         self.reference = None
         if objective.reference:
             self.reference = to_device(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cplcore.model.lora import lora_modules
-from cplcore.model.packing import PackedPass
+from cplcore.model.network import PackedPass
 from cplcore.model.weights import Weights
 from cplcore.runtime.ranks import Ranks
 

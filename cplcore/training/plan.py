@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from cplcore.corpus.formats.segment import Direction
-from cplcore.model.lora import LoraSpec, short_name
+from cplcore.model.lora import LoraSpec, adaptable, short_name
 from cplcore.model.model import Model
-from cplcore.runtime.errors import UserError, log
+from cplcore.model.network import empty_network
+from cplcore.runtime.errors import UserError, did_you_mean, log
 from cplcore.runtime.settings import flag
 from cplcore.training.examples import TrainingData, load_groups
 from cplcore.training.groups import Group, fingerprint
 from cplcore.training.losses import LOSSES
 from cplcore.training.schedule import steps_per_epoch
-from cplcore.training.settings import LORA_TARGETS, TrainSettings
+from cplcore.training.settings import TrainSettings
 from cplcore.training.translated_validation import TranslatedValidation
 
 
@@ -37,12 +38,25 @@ class Plan:
         return {"data": fingerprint(self.groups), "valid_data": fingerprint(self.validation)}
 
 
+def _lora_targets(names: list[str], model: Model) -> list[str]:
+    known = list(dict.fromkeys(map(short_name, adaptable(empty_network(model.source.config))))) if names else []
+    for name in names:
+        if name not in (*known, "all-linear"):
+            takes = f"{', '.join(known)} or all-linear"
+            raise UserError(f"--lora-targets takes {takes}, not {name!r}{did_you_mean(name, known)}")
+    return sorted(known) if "all-linear" in names else names
+
+
 def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     """With the defaults that depend on the objective or the model."""
     if rate := model.source.config.attention_dropout:  # not refused, since Hunyuan-MT is published with one
         log.warning("%s has attention_dropout %s; it is trained without", model.source.name, rate)
+    if settings.dropout and not model.source.config.has_dropout:
+        raise UserError(f"--dropout is for encoder-decoders, and {model.source.name} is none; see --lora-dropout")
+    settings = settings.model_copy(update={"lora_targets": _lora_targets(settings.lora_targets, model)})
     batch_size, warmup, epochs = (128, 0.1, 2) if settings.on_pairs else (256, 0.03, 1)
-    usual = {"batch_size": batch_size, "warmup": warmup, "epochs": None if settings.max_steps else epochs}
+    usual: dict[str, float | None] = {"batch_size": batch_size, "epochs": None if settings.max_steps else epochs}
+    usual |= {} if settings.warmup_steps else {"warmup": warmup}
     settings = settings.with_defaults({"nll": LOSSES[settings.loss].nll})
     if adapter := model.adapter:
         own = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
@@ -50,7 +64,7 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
         for name, value in own.items():
             if (given := getattr(settings, name)) != value:
                 raise UserError(f"{flag(name)} is {given:g}, but the adapter {adapter.name} has {value:g}")
-        targets = sorted(set(map(short_name, adapter.spec.targets or LORA_TARGETS)))
+        targets = sorted(set(map(short_name, adapter.spec.targets or _lora_targets(["all-linear"], model))))
         if settings.lora_targets not in ([], targets):
             asked = ",".join(settings.lora_targets)
             raise UserError(f"--lora-targets is {asked}, but the adapter {adapter.name} has {','.join(targets)}")
@@ -71,7 +85,7 @@ def make_plan(
     settings: TrainSettings,
     as_in_release_1: bool = False,
 ) -> Plan:
-    assert settings.batch_size and settings.warmup is not None
+    assert settings.batch_size
     load = partial(
         load_groups,
         prompter=model.prompter,
@@ -86,4 +100,5 @@ def make_plan(
         validation, _ = load([held_out], unmixed, flag="--valid-data")
     by_epochs = settings.epochs and settings.epochs * steps_per_epoch(groups, settings.batch_size)
     steps = min(limit for limit in (by_epochs, settings.max_steps) if limit)
-    return Plan(groups, validation, settings.batch_size, steps, settings.warmup, dropped)
+    warmup = settings.warmup_steps / steps if settings.warmup_steps else settings.warmup or 0.0
+    return Plan(groups, validation, settings.batch_size, steps, warmup, dropped)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cplcore.model.packing import Completion, pack
-from cplcore.prompts.chat import Tokens
+from cplcore.prompts.tokens import Tokens
 from cplcore.training.groups import Group, Term
 
 # In sentences. Longer runs would leave a step with few documents.

@@ -44,10 +44,12 @@ def endless_steps(groups: list[Group], batch_size: int, seed: int) -> Iterator[l
 
 
 def learning_rate(step: int, total: int, peak: float, warmup: float, schedule: str) -> float:
-    """For steps counted from 1: a linear rise, then a fall that would reach 0 one step after the last."""
+    """For steps counted from 1: a linear rise, then a fall, which ends one step after the last if it reaches 0."""
     rising = math.ceil(round(warmup * total, 9))
     if step <= rising:
         return peak * step / rising
+    if schedule == "inverse-sqrt":
+        return peak * math.sqrt(max(rising, 1) / step)
     fallen = (step - rising - 1) / (total - rising)
     return peak * (1 - fallen if schedule == "linear" else (1 + math.cos(math.pi * fallen)) / 2)
 

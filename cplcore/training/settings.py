@@ -9,11 +9,9 @@ from cplcore.decoding.settings import DecodeSettings
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.preference.settings import SampleSettings, SelectSettings
 from cplcore.prompts.settings import CONDITIONS, ConditionSettings
-from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.errors import UserError
 from cplcore.runtime.settings import Count, Factor, Names, Numbers, PresetSettings, Settings, option
 from cplcore.training.losses import LOSSES
-
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class StepSettings(Settings):
@@ -30,7 +28,10 @@ class StepSettings(Settings):
     max_steps: Count | None = option(None, "train this many steps, or fewer if --epochs is given and ends first", ge=1)
     lr: Factor = option(5e-5, "peak learning rate", gt=0)
     warmup: float | None = option(None, "fraction of the steps to warm up (default: 0.1; lm, sft: 0.03)", ge=0, le=1)
-    schedule: Literal["cosine", "linear"] = option("cosine", "how the learning rate falls after the warm-up")
+    warmup_steps: Count | None = option(None, "the warm-up as a number of steps", ge=1)
+    schedule: Literal["cosine", "linear", "inverse-sqrt"] = option("cosine", "how the rate falls after the warm-up")
+    adam_beta2: float = option(0.999, "how slowly AdamW's second moment moves", gt=0, lt=1)
+    dropout: float = option(0.0, "for an encoder-decoder: on its embeddings and each sublayer's output", ge=0, lt=1)
     weight_decay: Factor = option(0.0, "AdamW's weight decay", ge=0)
     max_grad_norm: float = option(1.0, "clip the gradient to this norm", gt=0)
     seed: int = option(0, "seeds the adapter, its dropout and the order of the data", ge=0, lt=2**63)
@@ -41,18 +42,16 @@ class StepSettings(Settings):
     lora_rank: int = option(16, "0 trains all weights, sharded by FSDP2", ge=0, le=2**16)
     lora_alpha: Factor = option(32.0, "the update is scaled by alpha / rank", gt=0)
     lora_dropout: float = option(0.0, "dropout on each target's input to LoRA; an --adapter brings its own", ge=0, lt=1)
-    lora_targets: Names = option([], f"any of {','.join(LORA_TARGETS)} (default: all-linear, which is all of them)")
+    lora_targets: Names = option([], "the projections to adapt, such as q_proj,v_proj (default: all-linear)")
 
     @field_validator("lora_targets")
     @classmethod
     def _in_one_spelling(cls, names: list[str]) -> list[str]:
-        return sorted({own for name in names for own in (LORA_TARGETS if name == "all-linear" else [name.strip()])})
+        return sorted({name.strip() for name in names})
 
     def _check(self) -> None:
-        for name in self.lora_targets:
-            if name not in LORA_TARGETS:
-                known = f"{', '.join(LORA_TARGETS)} or all-linear"
-                raise UserError(f"--lora-targets takes {known}, not {name!r}{did_you_mean(name, LORA_TARGETS)}")
+        if self.warmup is not None and self.warmup_steps:
+            raise UserError("give --warmup or --warmup-steps, not both")
         if not self.lora_rank and (self.lora_dropout or self.lora_targets):
             raise UserError("--lora-rank 0 trains all weights; leave out --lora-dropout and --lora-targets")
 
@@ -133,8 +132,6 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
             raise UserError("--patience needs --valid-data or --valid-corpus")
         if self.valid_metric and not (has_valid_corpus or (has_valid_data and self.objective == "sft")):
             raise UserError("--valid-metric needs a corpus to translate: --valid-corpus, or in SFT --valid-data")
-        if (self.valid_metric or has_valid_corpus) and not self.lora_rank:
-            raise UserError("sharded weights cannot translate, so with --lora-rank 0 validate by --valid-data alone")
         if self.mix and len(self.mix) != sources:
             raise UserError("--mix needs one share for each --data file")
         if self.mix and self.mix_temperature:

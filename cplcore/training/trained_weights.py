@@ -10,9 +10,12 @@ import torch
 from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import same_language
 from cplcore.model.adapter import Adapter, copy_adapter
+from cplcore.model.encoder_decoder.source import open_source
 from cplcore.model.model import Model
+from cplcore.model.network import Network, empty_network
 from cplcore.model.saving import write_model
-from cplcore.model.source import ModelSource, Notes
+from cplcore.model.source import Notes
+from cplcore.model.weights import whole
 from cplcore.prompts.conversations import holds_conversations
 from cplcore.prompts.settings import RECORDED_PROMPTING
 from cplcore.training.examples import TrainingData, rows_of
@@ -51,7 +54,7 @@ class TrainedWeights:
     def __init__(
         self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], directions: set[Direction]
     ) -> None:
-        self.model, self.decoder, self.settings = model, trainer.packed_pass.model, trainer.settings
+        self.model, self.network, self.settings = model, trainer.packed_pass.model, trainer.settings
         from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
         base = model.source.weights.fingerprint if self.settings.lora_rank else None
         prompting = _prompting_to_record(model, from_corpus)
@@ -59,7 +62,18 @@ class TrainedWeights:
 
     def _adapter(self) -> Adapter:
         source, spec = self.model.source, lora_spec(self.model, self.settings)
-        return copy_adapter(self.decoder, spec, source.name, source.revision, self.notes)
+        return copy_adapter(self.network, spec, source.name, source.revision, self.notes)
+
+    @torch.no_grad()
+    def for_inference(self) -> Network:
+        """Shards cannot decode, so each rank gets a whole copy of them. Every rank must ask."""
+        if self.settings.lora_rank:
+            return self.network
+        copy = empty_network(self.network.config, self.model.loaded.dtype).to_empty(device=self.model.ranks.device)
+        for (own, _), (trained, _) in zip(copy.checkpoint_layout(), self.network.checkpoint_layout(), strict=True):
+            own.copy_(whole(trained))
+        copy.kernels = self.network.kernels
+        return copy
 
     def save(self, path: Path) -> None:
         ranks = self.model.ranks
@@ -67,7 +81,7 @@ class TrainedWeights:
             if self.settings.lora_rank:
                 ranks.on_main(lambda: self._adapter().write(folder))
             else:
-                write_model(folder, self.decoder, self.model.tokenizer, torch.float32, ranks)
+                write_model(folder, self.network, self.model.tokenizer, torch.float32, ranks)
                 ranks.on_main(lambda: self.notes.write(folder))
 
     def hand_over(self, out: Path | None) -> None:
@@ -85,5 +99,5 @@ class TrainedWeights:
 def adopt_result(model: Model, folder: Path) -> None:
     """A full fine-tune's shards meet only on disk, so its model goes on from there."""
     if folder.name == "model":
-        model.loaded.change_source(ModelSource(str(folder)))
+        model.loaded.change_source(open_source(str(folder)))
     model.use_adapter(folder if folder.name == "adapter" else None)

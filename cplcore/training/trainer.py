@@ -9,11 +9,11 @@ from torch import Tensor
 
 from cplcore.model.lora import adapter_cast_once, initialise_lora, inject_lora, lora_dropout
 from cplcore.model.model import Model
-from cplcore.model.packing import PackedPass
-from cplcore.model.weights import empty_decoder, whole
+from cplcore.model.network import PackedPass, dropping_out, empty_network
+from cplcore.model.weights import whole
 from cplcore.runtime.devices import peak_memory_bytes, peak_tflops, to_device
 from cplcore.runtime.errors import UserError
-from cplcore.training.costs import default_budget, footprint, useful_flops
+from cplcore.training.costs import default_budget, footprint
 from cplcore.training.groups import Group, completion_key
 from cplcore.training.losses import LOSSES
 from cplcore.training.losses.base import PairLoss
@@ -44,6 +44,7 @@ class Trainer:
     def __init__(self, spread: Spread, dtype: torch.dtype, settings: TrainSettings, loss: PairLoss | None) -> None:
         """`loss` takes the place of the one that the settings name."""
         self.packed_pass, self.spread, self.settings = spread.packed_pass, spread, settings
+        self.network = spread.packed_pass.model
         # By name, so that --help can list the losses without importing PyTorch.
         loss = loss or resolve_name(f"cplcore.training.losses.{LOSSES[settings.loss].place}")
         self.pair_loss = loss if settings.on_pairs else None
@@ -51,10 +52,10 @@ class Trainer:
         self.ranks, self.device = spread.ranks, spread.ranks.device
         self.peak_tflops = settings.peak_tflops or peak_tflops(self.device, dtype)
         self.optimizer = torch.optim.AdamW(
-            spread.parameters, settings.lr, (0.9, 0.999), weight_decay=settings.weight_decay, fused=True
+            spread.parameters, settings.lr, (0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
         )
         self.ranks.sum_(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
-        needs = footprint(self.packed_pass.model, dtype, self.device, self.ranks.size, settings.lora_dropout)
+        needs = footprint(self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
         fits = default_budget(needs, self.device)
         self.budget = settings.micro_batch_tokens or min(self.ranks.gather(fits))
 
@@ -65,14 +66,16 @@ class Trainer:
         own = plans[self.ranks.rank]
         missing = max(map(len, plans)) - len(own) if self.spread.in_lockstep else 0
         smallest = [min((group for plan in plans for batch in plan for group in batch), key=lambda group: group.tokens)]
-        batches = [MicroBatch(members, objective, self.device) for members in own + [smallest] * missing]
+        batches = [MicroBatch(members, objective, self.network, self.device) for members in own + [smallest] * missing]
         return Step(groups, objective, batches[: len(own)], batches[len(own) :], number)
 
-    def _run(self, step: Step, dropout: float = 0.0) -> Tensor:
-        totals, model = torch.zeros(TOTALS_SHAPE, device=self.device), self.packed_pass.model
+    def _run(self, step: Step, with_dropout: bool = False) -> Tensor:
+        totals, model = torch.zeros(TOTALS_SHAPE, device=self.device), self.network
+        of_lora, of_layers = (self.settings.lora_dropout, self.settings.dropout) if with_dropout else (0.0, 0.0)
         with adapter_cast_once(model):
             for place, batch in enumerate(step.batches + step.fillers):
-                with lora_dropout(model, dropout, self.settings.seed, (step.number, self.ranks.rank, place)):
+                masks = self.settings.seed, (step.number, self.ranks.rank, place)
+                with lora_dropout(model, of_lora, *masks), dropping_out(model, of_layers, *masks):
                     loss, statistics = batch.loss(self.packed_pass(batch.packed), model.kernels.pairs)
                     counts = batch not in step.fillers
                     if counts:
@@ -82,8 +85,8 @@ class Trainer:
         return totals.flatten()
 
     def _host_figures(self, step: Step, stop_requested: bool) -> Tensor:
-        tokens = sum(len(batch.packed.tree.tokens) for batch in step.batches)
-        flops = sum(useful_flops(self.packed_pass.model, batch.packed) for batch in step.batches)
+        tokens = sum(batch.packed.size for batch in step.batches)
+        flops = sum(self.network.useful_flops(batch.packed) for batch in step.batches)
         memory = [0] * self.ranks.size
         memory[self.ranks.rank] = peak_memory_bytes(self.device)
         return to_device([tokens, flops / 1e12, stop_requested, *memory], self.device, torch.float32)
@@ -95,7 +98,7 @@ class Trainer:
     def launch(self, step: Step, stop_requested: bool = False) -> Tensor:
         """Queue the step's forward and backward passes and the sum over ranks. `finish` takes the result."""
         self.spread.zero_gradients()
-        totals = self._run(step, self.settings.lora_dropout)
+        totals = self._run(step, with_dropout=True)
         figures = self.spread.reduce(torch.cat([totals, self._host_figures(step, stop_requested)]))
         return torch.cat([figures, self._clip()[None]])
 
@@ -126,7 +129,7 @@ class Trainer:
         names = []
         for group in step.groups:
             self.spread.zero_gradients()
-            alone = MicroBatch([group], step.objective, self.device)
+            alone = MicroBatch([group], step.objective, self.network, self.device)
             totals = self._run(Step([group], step.objective, [alone], []))
             if not (totals.sum() + self._clip()).isfinite():
                 names.append(group.name)
@@ -136,7 +139,7 @@ class Trainer:
     def logprobs(self, groups: list[Group]) -> dict[str, float]:
         """Of this rank's share of the answers, by `completion_key`."""
         step = self.prepare(groups)
-        with adapter_cast_once(self.packed_pass.model):
+        with adapter_cast_once(self.network):
             sums = [self.packed_pass(batch.packed).sum(1) for batch in step.batches + step.fillers]
         return {
             completion_key(completion): value
@@ -154,19 +157,19 @@ class Trainer:
 
 
 def build_trainer(model: Model, settings: TrainSettings, own_loss: PairLoss | None = None) -> Trainer:
-    """With LoRA, on the model's loaded decoder. Full fine-tuning needs shards in its place."""
+    """With LoRA, on the model's loaded network. Full fine-tuning needs shards in its place."""
     loaded, ranks = model.loaded, model.ranks
     spread: Spread
     if settings.lora_rank:
-        decoder = loaded.unmerged()
+        network = loaded.unmerged()
         if not model.adapter:
-            inject_lora(decoder, lora_spec(model, settings))
-            initialise_lora(decoder, settings.seed)
-        spread = Replicated(PackedPass(decoder, settings.label_smoothing), ranks, shared_figures(ranks.size))
+            inject_lora(network, lora_spec(model, settings))
+            initialise_lora(network, settings.seed)
+        spread = Replicated(PackedPass(network, settings.label_smoothing), ranks, shared_figures(ranks.size))
     else:
         loaded.unload()
-        decoder = empty_decoder(loaded.weights.config)
-        decoder.kernels, decoder.compiled = loaded.kernels, bool(model.settings.compile)
-        spread = Sharded(PackedPass(decoder, settings.label_smoothing), ranks, loaded.dtype, loaded.weights)
-    decoder.activation_checkpointing = settings.activation_checkpointing
+        network = empty_network(loaded.weights.config)
+        network.kernels, network.compiled = loaded.kernels, bool(model.settings.compile)
+        spread = Sharded(PackedPass(network, settings.label_smoothing), ranks, loaded.dtype, loaded.weights)
+    network.activation_checkpointing = settings.activation_checkpointing
     return Trainer(spread, loaded.dtype, settings, own_loss)

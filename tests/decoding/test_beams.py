@@ -71,7 +71,7 @@ def test_many_prompts_in_a_small_cache_equal_transformers(tmp_path, monkeypatch,
     def poisoned(cache, *arguments):
         create(cache, *arguments)
         caches.append(cache)
-        for layer in cache.layers:
+        for layer in cache.states.layers:
             layer.fill_(torch.nan)
 
     monkeypatch.setattr(KeyValueCache, "__init__", poisoned)
@@ -120,7 +120,7 @@ def test_replayed_triton_steps_equal_transformers(tiny, device):
 
 def test_the_host_reads_the_device_once_a_burst(tiny, monkeypatch):
     engine = beam_engine(tiny(), ())
-    cache, (request,) = KeyValueCache(engine.model.config, 99, engine.model.head), random_requests(1, 3)
+    cache, (request,) = KeyValueCache(engine.model, 99), random_requests(1, 3)
     batch, lanes = engine._new_batch(cache, 8, 3), engine._new_lanes(0, request, cache)
     for name, value in vars(batch).items():
         if isinstance(value, torch.Tensor):

@@ -99,7 +99,7 @@ def test_no_unwritten_row_is_read_and_every_row_comes_back(engine, monkeypatch):
     def poisoned(cache, *arguments):
         create(cache, *arguments)
         caches.append(cache)
-        for layer in cache.layers:
+        for layer in cache.states.layers:
             layer.fill_(torch.nan)
 
     monkeypatch.setattr(KeyValueCache, "__init__", poisoned)

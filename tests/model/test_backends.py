@@ -11,7 +11,7 @@ from cpl_kernels import _backends
 from cplcore import Translator
 from cplcore.model import backends
 from cplcore.model.backends import Use, choose_kernels
-from cplcore.model.decoder import Kernels
+from cplcore.model.network import Kernels
 from cplcore.runtime.ranks import Ranks
 from tests.commands import finish, read_jsonl, start, write_jsonl
 from tests.kernels.reference import forget_checks
@@ -66,7 +66,7 @@ def test_no_kernel_is_left_to_check_once_training_starts(cpl, job, as_on_a_gpu, 
         checked.append(_backends._checked.cache_info().misses)
         return choice
 
-    monkeypatch.setattr("cplcore.model.loaded_decoder.choose_kernels", choose)
+    monkeypatch.setattr("cplcore.model.loaded.choose_kernels", choose)
     cpl("train", **job | settings | {"max_steps": 1})
     assert checked == [_backends._checked.cache_info().misses]
     assert record(job["out"])["kernels"] == Kernels.all_on("triton")._asdict() and not record(job["out"])["fallbacks"]

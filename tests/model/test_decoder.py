@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cplcore.model.model import Model
-from cplcore.model.packing import Completion, PackedBatch, PackedPass
+from cplcore.model.network import PackedPass
+from cplcore.model.packing import Completion, PackedBatch
 from cplcore.runtime.errors import UserError
 from tests.library import decoder_of
 from tests.oracle import Oracle, example_pairs

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from cplcore import Model, train
 from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
-from cplcore.model.packing import Completion, PackedBatch, PackedPass
-from cplcore.model.weights import checkpoint_layout
+from cplcore.model.network import PackedPass
+from cplcore.model.packing import Completion, PackedBatch
 from cplcore.runtime.errors import UserError
 from tests.commands import write_jsonl
 from tests.decoding.common import CPU, generate, make_generator
@@ -66,7 +66,7 @@ def test_the_gradients_of_the_base_weights_under_checkpointing(tiny, family):
     ours.activation_checkpointing = True
     our_logprobs(ours).sum().backward()
     oracle.logprobs_of_ids(IDS[:1].tolist(), IDS[1:].tolist()).sum().backward()
-    for weight, parts in checkpoint_layout(ours):
+    for weight, parts in ours.checkpoint_layout():
         expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
         assert (weight.grad - expected).norm() < 2e-5 * expected.norm(), parts
 

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cplcore.model.hub import SMALL_FILES, local_folder
-from cplcore.prompts.chat import ChatTokenizer, Turn
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.tokens import Turn
 from cplcore.runtime.errors import UserError
 from tests.commands import read_jsonl, shared
 from tests.tiny_models import DEMO, SMOLLM, tiny_tokenizer, write_tiny_model

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
-from cplcore.prompts.chat import ChatTokenizer, Turn
+from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.tokens import Turn
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
 from cplcore.training.groups import Example, group_examples

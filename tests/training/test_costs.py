@@ -47,7 +47,7 @@ def test_compiled_layers_are_right_and_never_compile_again(tiny, tmp_path, devic
 def test_the_host_reads_no_tensor_while_it_launches_a_step(monkeypatch):
     trainer, groups = tiny_trainer("cpu"), built_in(4, 1024)
     # On a CPU, and only there, the kernels read their indices to check them.
-    monkeypatch.setattr("cplcore.model.packing.linear_logprobs", lambda hidden, *_, **__: hidden.sum(1))
+    monkeypatch.setattr("cplcore.model.network.linear_logprobs", lambda hidden, *_, **__: hidden.sum(1))
     monkeypatch.setattr("cplcore.training.losses.cpo.preference_loss", lambda values, chosen, *_, **__: values[chosen])
     with Operators() as operators:
         trainer.launch(trainer.prepare(groups))

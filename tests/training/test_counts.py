@@ -15,10 +15,10 @@ from benchmarks.counting import counting
 from benchmarks.training.ours import LORA
 from benchmarks.training.workload import built_in, typical_slice
 from cpl_kernels import _triton_attention, pack_sequences, tree_attention
-from cplcore.model.decoder import Kernels
 from cplcore.model.lora import inject_lora
-from cplcore.model.packing import Completion, PackedBatch, PackedPass, packed_tokens
-from cplcore.training.costs import MOST_TOKENS, footprint, useful_flops
+from cplcore.model.network import Kernels, PackedPass
+from cplcore.model.packing import Completion, PackedBatch, packed_tokens
+from cplcore.training.costs import MOST_TOKENS, footprint
 from tests.commands import ROOT
 from tests.kernels.test_attention import grown
 from tests.library import decoder_of
@@ -101,7 +101,7 @@ def peak_of_a_sharded_run(ranks):
     from torch.profiler import profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from cplcore.model.weights import empty_decoder
+    from cplcore.model.network import empty_network
     from cplcore.runtime.ranks import Ranks
     from cplcore.training.parallel import Sharded
     from cplcore.training.settings import TrainSettings
@@ -118,7 +118,7 @@ def peak_of_a_sharded_run(ranks):
     groups = [
         replace(g, completions=[Completion(p[:9], a[:9]) for p, a in g.completions]) for g in built_in(2 * ranks, 999)
     ]
-    packed_pass = PackedPass(empty_decoder(config))
+    packed_pass = PackedPass(empty_network(config))
     packed_pass.model.kernels = Kernels.all_on("torch")
     with profile(profile_memory=True) as recorded:
         trainer = Trainer(
@@ -161,7 +161,7 @@ def test_the_flops_are_those_that_pytorch_counts_in_transformers(tiny, tmp_path,
     angles = sum(sum(own.values()) for name, own in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
     square = by_operator["aten.bmm"] - angles
     square *= 12 / 11 if targets == ["q_proj", "v_proj"] else 1
-    assert useful_flops(model, batch) == by_operator["aten.mm"] + round(square * 41 / 80)
+    assert model.useful_flops(batch) == by_operator["aten.mm"] + round(square * 41 / 80)
 
 
 def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkeypatch):
@@ -171,13 +171,13 @@ def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkey
     )
     model.requires_grad_(True)
     monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", lambda: False)
-    monkeypatch.setattr("cplcore.model.packing.linear_logprobs", lambda x, head, *_, **__: (x @ head.T).sum(1))
+    monkeypatch.setattr("cplcore.model.network.linear_logprobs", lambda x, head, *_, **__: (x @ head.T).sum(1))
     batch = PackedBatch([completion for group in built_in(2, 1024) for completion in group.completions], CPU)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         PackedPass(model)(batch).sum().backward()
     batch.visible_keys = lambda window: 0  # the counter cannot see into our attention
-    assert useful_flops(model, batch) == counter.get_total_flops()
+    assert model.useful_flops(batch) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("name", ["Gemma 3 4B", "Aya Expanse 8B", "Hunyuan-MT 7B"])
@@ -198,5 +198,5 @@ def test_the_flops_with_a_parallel_mlp_and_a_window(tiny, tmp_path):
     visible = 40 * 41 // 2 + 7 * 8 // 2 + 33 * 7  # in the full layer, and in the one with a window of 7
     expected = counter.get_flop_counts()["Global"][torch.ops.aten.mm] + 12 * 32 * visible
     assert (
-        useful_flops(decoder_of(tiny("cohere2"), adapter), PackedBatch([Completion(ids[:1], ids[1:])], CPU)) == expected
+        decoder_of(tiny("cohere2"), adapter).useful_flops(PackedBatch([Completion(ids[:1], ids[1:])], CPU)) == expected
     )

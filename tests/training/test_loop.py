@@ -106,7 +106,7 @@ def test_a_non_finite_loss_names_its_sentence_and_spares_the_weights(cpl, job, t
 
 
 def test_a_non_finite_gradient_under_a_finite_loss_is_caught(cpl, job, tmp_path, monkeypatch):
-    from cplcore.model.packing import PackedPass
+    from cplcore.model.network import PackedPass
 
     forward = PackedPass.forward
     # sqrt(0) is 0, and its slope is infinite.

@@ -8,7 +8,7 @@ from cplcore.cli.options import TrainOptions
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.model import Model
 from cplcore.model.settings import ModelSettings
-from cplcore.model.weights import checkpoint_layout, whole
+from cplcore.model.weights import whole
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.plan import with_run_defaults
 from cplcore.training.settings import TrainSettings
@@ -138,7 +138,7 @@ def test_every_gradient_of_full_fine_tuning(tiny, tmp_path, family, backend):
     with join_ranks("cpu", sharded=True) as ranks:
         trainer, step = first_step(tiny(family), None, ranks, data, objective="cpl", **settings)
         trainer.launch(step)
-        for weight, parts in checkpoint_layout(trainer.packed_pass.model):
+        for weight, parts in trainer.packed_pass.model.checkpoint_layout():
             expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
             assert (whole(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
 

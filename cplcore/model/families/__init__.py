@@ -16,3 +16,13 @@ FAMILIES = {
 }
 # What stands before ForCausalLM, where that is not the `model_type`.
 CLASS_NAMES = {"gemma3_text": "Gemma3", "hunyuan_v1_dense": "HunYuanDenseV1"}
+# These have their functions in `encoder_decoder/families.py`.
+ENCODER_DECODERS = {
+    "t5": "t5_shape",
+    "mt5": "t5_shape",
+    "mbart": "mbart_shape",
+    "m2m_100": "m2m_shape",
+    "marian": "marian_shape",
+    "cpl_mega": "mega_shape",
+    "cpl_lightconv": "lightconv_shape",
+}

@@ -1,4 +1,4 @@
-"""The one decoder that a rank holds, in the state that its next use needs."""
+"""The one network that a rank holds, in the state that its next use needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ import torch
 
 from cplcore.model.adapter import Adapter
 from cplcore.model.backends import KernelChoice, Use, choose_kernels
-from cplcore.model.decoder import Decoder, Kernels
 from cplcore.model.lora import inject_lora, merge_lora
-from cplcore.model.resident import ResidentDecoder
+from cplcore.model.network import Kernels, Network
+from cplcore.model.resident import ResidentNetwork
 from cplcore.model.settings import KernelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource
 from cplcore.model.weights import Weights
@@ -21,22 +21,24 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.stopwatch import stopwatch
 
 
-class LoadedDecoder:
+class LoadedNetwork:
     def __init__(self, source: ModelSource, settings: KernelSettings, ranks: Ranks, keep_loaded: bool) -> None:
         self.source, self.settings, self.ranks, self.keep_loaded = source, settings, ranks, keep_loaded
+        if settings.compile and not source.config.can_compile:
+            raise UserError(f"--compile is only for decoder-only models, and {source.name} is none")
         self.dtype = pick_dtype(settings.dtype, ranks.device)
         self.adapter: Adapter | None = None
-        self._in_training: Decoder | None = None
+        self._in_training: Network | None = None
         self.kernels = Kernels.all_on(settings.backend)
         self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=ranks))
         self._resident = self._take_resident()
 
-    def _take_resident(self) -> ResidentDecoder:
-        make = partial(ResidentDecoder, self.ranks.device)
+    def _take_resident(self) -> ResidentNetwork:
+        make = partial(ResidentNetwork, self.ranks.device)
         if self.keep_loaded:
             return make()
         key = self.source.version, self.dtype, self.ranks.device
-        resident = reused("decoder", key, make, free=ResidentDecoder.unload)
+        resident = reused("network", key, make, free=ResidentNetwork.unload)
         giving_way.add(resident)
         return resident
 
@@ -51,7 +53,7 @@ class LoadedDecoder:
         return weights
 
     def check_kernels(self, trains_base: bool = False, label_smoothing: float = 0.0) -> KernelChoice:
-        """Every rank must call this before its work: one that gets none never loads the decoder."""
+        """Every rank must call this before its work: one that gets none never loads the network."""
         use = Use(self.source.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
         with stopwatch.loading():
             choice = self._choose_kernels(use)
@@ -59,41 +61,41 @@ class LoadedDecoder:
         return choice
 
     @torch.inference_mode(False)  # weights that were made under a caller's could never be trained
-    def unmerged(self) -> Decoder:
+    def unmerged(self) -> Network:
         """For training: with a copy of the adapter beside the base weights. `adapter` itself stays as it is."""
         weights, resident = self.weights, self._resident
         resident.ready_with = None
         with stopwatch.loading():
-            decoder = resident.decoder = resident.decoder or self.source.load(self.ranks.device, self.dtype)
-            decoder.kernels, decoder.compiled = self.kernels, bool(self.settings.compile)
-            inject_lora(decoder, None)
+            network = resident.network = resident.network or self.source.load(self.ranks.device, self.dtype)
+            network.kernels, network.compiled = self.kernels, bool(self.settings.compile)
+            inject_lora(network, None)
             if resident.is_merged:
                 # Subtracting would not bring back the same bits, and a second copy would double the memory.
-                weights.load_into(decoder)
+                weights.load_into(network)
                 resident.is_merged = False
             if self.adapter:
-                self.adapter.load_into(decoder)
-        return decoder
+                self.adapter.load_into(network)
+        return network
 
-    def for_inference(self) -> Decoder:
+    def for_inference(self) -> Network:
         """In float32 the adapter is merged, which is faster, until another is wanted or training begins."""
         if self._in_training:
             return self._in_training
         resident = self._resident
-        if resident.decoder and self.adapter and self.adapter is resident.ready_with:
-            return resident.decoder
-        decoder = self.unmerged()
+        if resident.network and self.adapter and self.adapter is resident.ready_with:
+            return resident.network
+        network = self.unmerged()
         if self.adapter and self.dtype == torch.float32:
             resident.is_merged = True
             with stopwatch.loading():
-                merge_lora(decoder)
+                merge_lora(network)
         resident.ready_with = self.adapter
-        return decoder
+        return network
 
     @contextmanager
-    def as_it_is_trained(self, decoder: Decoder) -> Iterator[None]:
-        """Inference takes a trainer's decoder, and neither merges nor replaces its adapter."""
-        self._in_training = decoder
+    def as_it_is_trained(self, network: Network) -> Iterator[None]:
+        """Inference takes a trainer's network, and neither merges nor replaces its adapter."""
+        self._in_training = network
         try:
             yield
         finally:
