@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cplcore.corpus.directions import direction_names
 from cplcore.corpus.formats.segment import Direction
@@ -27,6 +27,7 @@ class Estimate(_Result):
     least_p: float = 0.0  # that so few documents can support
     not_scored: str = ""  # why the metric does not apply
     directions: dict[str, "Estimate"] = {}  # of which this is the mean, if there are several
+    seeds: dict[str, float] = Field({}, exclude=True)  # in a recipe's report, the scores of which this is the mean
 
 
 class Output(_Result):
@@ -40,6 +41,8 @@ class Output(_Result):
     # Among files: a model's folder gives one system with several conditions.
     system: str = ""
     condition: str = ""
+    # In a recipe's report, the runs of which `scores` are the means. The other fields are then the first run's.
+    seeds: dict[str, "Output"] = Field({}, exclude=True)
 
 
 class Accuracy(_Result):

@@ -18,7 +18,8 @@ def _listed(recipe: RecipeFile) -> list[Direction]:
         directions.append(Direction(*pair))
     if len(set(direction_names(directions).values())) < len(directions):
         raise UserError(f"{setting.where}: {EACH_DIRECTION!r} names a direction twice")
-    for own in (table[key] for table in recipe.stages.values() for key in LANGUAGE_KEYS if key in table):
+    tables = *recipe.stages.values(), *recipe.variants.values()
+    for own in (table[key] for table in tables for key in LANGUAGE_KEYS if key in table):
         raise UserError(f"{own.where}: with {EACH_DIRECTION!r}, a stage has no languages of its own")
     return directions
 

@@ -25,11 +25,13 @@ from cplcore.cli.recipes.recipe import Stage
 from cplcore.cli.recipes.recipe_file import RecipeFile, read_recipe_file
 from cplcore.cli.recipes.stage_log import StageLog
 from cplcore.cli.recipes.stage_state import StageState
+from cplcore.cli.recipes.variants import SEED
 from cplcore.cli.recipes.workers import Workers
 from cplcore.evaluation.joining import joined_evaluation
 from cplcore.evaluation.report.formats import Table, as_text
 from cplcore.evaluation.report.report import Background, Report
 from cplcore.evaluation.results import Evaluation
+from cplcore.evaluation.seeds import mean_of_seeds
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_record import REPORT_FILES
@@ -77,8 +79,12 @@ def _run_stage(stage: Stage, heading: str, options: RunOptions, workers: Workers
 
 
 def _evaluation(stages: list[Stage], system: str) -> Evaluation:
-    parts = {s.direction: Evaluation.read(s.folder) for s in stages if s.command == "eval" and s.system == system}
-    return joined_evaluation(parts) if len(parts) > 1 else parts.popitem()[1]
+    parts: dict[str, dict[str, Evaluation]] = {}
+    for stage in stages:
+        if stage.command == "eval" and stage.system == system:
+            parts.setdefault(stage.choice.get(SEED, ""), {})[stage.direction] = Evaluation.read(stage.folder)
+    runs = {seed: joined_evaluation(own) if len(own) > 1 else own.popitem()[1] for seed, own in parts.items()}
+    return mean_of_seeds(system, runs)
 
 
 def _folders(stages: list[Stage], verb: str) -> dict[str, Path]:
@@ -104,6 +110,7 @@ def _report(recipe: RecipeFile, stages: list[Stage], systems: list[str], note: s
         note,
         published_figures(recipe, systems, directions),
         published_by_direction(recipe, systems, directions),
+        all_pairs=bool(recipe.axes),
     )
     return Report(evaluations, baselines or systems[:1], own_folder=False, background=background)
 

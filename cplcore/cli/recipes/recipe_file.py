@@ -8,9 +8,9 @@ from cplcore.runtime.errors import UserError, did_you_mean, log
 from cplcore.runtime.settings import read_toml
 
 SHIPPED = Path(__file__).parent / "shipped"
-EACH_DIRECTION, LANGUAGE_KEYS = "each_direction", ("src_lang", "tgt_lang", "directions")
+EACH, EACH_DIRECTION, LANGUAGE_KEYS = "each", "each_direction", ("src_lang", "tgt_lang", "directions")
 _TOP = {"note": str, "published": str, EACH_DIRECTION: list}
-_SECTIONS = {"extends": str, **_TOP, "files": dict, "common": dict, "stages": dict}
+_SECTIONS = {"extends": str, **_TOP, "files": dict, "common": dict, EACH: dict, "stages": dict}
 _KINDS = {str: "string", list: "list", dict: "table"}
 _IN_A_LANGUAGE = ("data", "ref", "docs", "valid_data", "valid_corpus", "candidates", "hyp", "adapter")
 
@@ -24,11 +24,28 @@ class Assignment(NamedTuple):
 Assignments = dict[str, Assignment]
 
 
+class Axis(NamedTuple):
+    """What stages are repeated over: named tables of options, or a list of one option's values."""
+
+    variants: dict[str, Assignments]
+    running: list[str]  # all of them, unless `--set` keeps only some
+    is_list: bool
+    where: str
+
+
 class RecipeFile(NamedTuple):
     top: Assignments
     files: Assignments
     common: Assignments
     stages: dict[str, Assignments]
+    axes: dict[str, Axis]
+
+    @property
+    def variants(self) -> dict[str, Assignments]:
+        """By their names in `--set`."""
+        return {
+            f"{EACH}.{axis}.{name}": table for axis, own in self.axes.items() for name, table in own.variants.items()
+        }
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -45,6 +62,22 @@ def _table(values: Any, where: str, folder: Path) -> Assignments:
     return {key.replace("-", "_"): Assignment(value, where, folder) for key, value in values.items()}
 
 
+def _axis(name: str, setting: Assignment, earlier: Axis | None) -> Axis:
+    """Named variants are merged with the `earlier` ones, and a list replaces them."""
+    values, where, folder = setting
+    if not (values and isinstance(values, list | dict)):
+        raise UserError(f"{where}: {name!r} must be a list of values or a table of variants, and not empty")
+    if isinstance(values, list):
+        variants = {str(value): {name: setting._replace(value=value)} for value in values}
+        if len(variants) < len(values):
+            raise UserError(f"{where}: {name!r} has a value twice")
+        return Axis(variants, list(variants), True, where)
+    variants = earlier.variants if earlier and not earlier.is_list else {}
+    for variant, options in values.items():
+        variants.setdefault(variant, {}).update(_table(options, f"{where.removesuffix(']')}.{name}.{variant}]", folder))
+    return Axis(variants, list(variants), False, where)
+
+
 def _read(path: Path, extended_by: tuple[Path, ...]) -> RecipeFile:
     if path.resolve() in extended_by:
         raise UserError(f"{path}: the recipe extends itself")
@@ -54,40 +87,61 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> RecipeFile:
             raise UserError(f"{path}: unknown key {key!r}{did_you_mean(key, _SECTIONS)}; options go under [common]")
         if not isinstance(value, _SECTIONS[key]):
             raise UserError(f"{path}: {key!r} must be a {_KINDS[_SECTIONS[key]]}")
-    recipe = RecipeFile({}, {}, {}, {})
+    recipe = RecipeFile({}, {}, {}, {}, {})
     if "extends" in own:
         recipe = _read(_locate(own["extends"], path.parent), (*extended_by, path.resolve()))
         recipe.top.pop(EACH_DIRECTION, None)  # the new file's corpus or languages may be of one direction
     recipe.top.update(_table({key: own[key] for key in _TOP if key in own}, str(path), path.parent))
     recipe.files.update(_table(own.get("files", {}), f"{path}: [files]", path.parent))
     recipe.common.update(_table(own.get("common", {}), f"{path}: [common]", path.parent))
+    for name, setting in _table(own.get(EACH, {}), f"{path}: [each]", path.parent).items():
+        recipe.axes[name] = _axis(name, setting, recipe.axes.get(name))
     for name, values in own.get("stages", {}).items():
         recipe.stages.setdefault(name, {}).update(_table(values, f"{path}: [stages.{name}]", path.parent))
     return recipe
 
 
+def _parsed(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text  # a string needs no quotes
+
+
+def _change_axis(axes: dict[str, Axis], name: str, text: str, where: str) -> None:
+    """A list gets other values. Of named variants, those that are listed run, in that order."""
+    listed, items = _parsed(text), text.split(",") if text else []
+    if name not in axes or axes[name].is_list or not items or listed == []:
+        values = listed if isinstance(listed, list) else list(map(_parsed, items))
+        axes[name] = _axis(name, Assignment(values, where, Path()), None)
+        return
+    running, known = list(dict.fromkeys(map(str, listed) if isinstance(listed, list) else items)), axes[name].variants
+    for unknown in (variant for variant in running if variant not in known):
+        raise UserError(f"{where}: {name!r} has no variant {unknown!r}; it has {', '.join(known)}")
+    axes[name] = axes[name]._replace(running=running)
+
+
 def _change(recipe: RecipeFile, change: str) -> None:
     target, equals, text = change.partition("=")
     section, _, key = target.rpartition(".")
-    tables = recipe.stages | {"": recipe.common, "common": recipe.common, "files": recipe.files}
+    tables = recipe.stages | recipe.variants | {"": recipe.common, "common": recipe.common, "files": recipe.files}
     if target.replace("-", "_") == EACH_DIRECTION:
         tables[""] = recipe.top
     if not (equals and key):
         raise UserError(f"--set {change}: expected KEY=VALUE")
+    if section == EACH and EACH not in recipe.stages:
+        return _change_axis(recipe.axes, key.replace("-", "_"), text, f"--set {change}")
     if section not in tables:
         raise UserError(f"--set {change}: no stage is named {section!r}{did_you_mean(section, tables)}")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text  # a string needs no quotes
-    if tables[section] is recipe.top and not isinstance(value, list):
+    value = _parsed(text)
+    if (tables[section] is recipe.top or key == EACH) and not isinstance(value, list):
         value = list(filter(None, str(value).split(",")))
     tables[section].update(_table({key: value}, f"--set {change}", Path()))
 
 
 def _ties_to_one_direction(recipe: RecipeFile, had_pattern: bool) -> Assignment | None:
     """A --set of a language, or of one file where the recipe has one for each direction."""
-    for table in (recipe.files, recipe.common, *recipe.stages.values()):
+    for table in (recipe.files, recipe.common, *recipe.stages.values(), *recipe.variants.values()):
         for key, own in table.items():
             names = map(str, own.value if isinstance(own.value, list) else [own.value])
             is_one_file = any(not name.startswith(("@", "$")) and "{languages}" not in name for name in names)

@@ -2,18 +2,29 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from cplcore.evaluation.comparison import defect, length_guides, ratio_to_guides
 from cplcore.evaluation.report.formats import Cell, Number, Table, finite
+from cplcore.evaluation.report.spread import spread_figures, spread_of
 from cplcore.evaluation.report.tables import Entry, Figures, Rivals
 
 FAR = 1.25  # times longer, or shorter
 _FAULTS = ("cut off", "empty", "copied")
 
 
+def _mean(values: list[Any]) -> float | None:
+    return None if None in values else fmean(values)
+
+
 def _figures(entry: Entry, numbers: Sequence[int]) -> dict[str, Any]:
     output, evaluation = entry.output, entry.evaluation
+    if runs := [_figures(entry._replace(output=own), numbers) for own in output.seeds.values()]:
+        ratios = [own["length_ratio"] for own in runs]
+        shares = {kind: _mean([own["shares"][kind] for own in runs]) for kind in _FAULTS}
+        spread = spread_figures(dict(zip(output.seeds, ratios, strict=True)))
+        return runs[0] | {"length_ratio": _mean(ratios), "shares": shares} | spread
     texts, sources = ([column[number] for number in numbers] for column in (output.texts, evaluation.sources))
     references = [evaluation.references[number] for number in numbers]
     relative_to, guides = length_guides(sources, references)
@@ -69,7 +80,9 @@ def checks_table(checks: Figures, rivals: Rivals) -> Table:
         for direction, own in (figures.get("directions", {}) | {"": figures}).items():
             shares = [Number(None if share is None else 100 * share, 1) for share in own["shares"].values()]
             labels: list[Cell] = [name, direction or "all"] if is_mix else [name]
-            rows.append([*labels, Number(own["length_ratio"], marks="!" * (direction in far)), *shares])
+            rows.append(
+                [*labels, Number(own["length_ratio"], marks="!" * (direction in far), **spread_of(own)), *shares]
+            )
             guides.add(own["relative_to"])
         is_marked |= bool(far)
     note = (

@@ -57,6 +57,11 @@ def difference_figures(directions: Mapping[str, Sequence[Entry]], entries: Seque
     return figures
 
 
+def pair_figures(entries: Sequence[Entry]) -> Figures:
+    """Each output against every other."""
+    return {own.name: {other.name: compared(own, other) for other in entries if other is not own} for own in entries}
+
+
 def _cells(gap: Figures | None) -> list[Cell]:
     if not gap:
         return [Number(None), "not comparable"]

@@ -43,6 +43,8 @@ class Number:
     p_values: Mapping[str, float] = field(default_factory=dict)  # by what it was tested against
     is_best: bool = False
     signed: bool = False
+    runs: int = 0  # of which it is the mean; 0 where that does not apply
+    sd: float | None = None  # over those runs
 
     @property
     def shown(self) -> str:

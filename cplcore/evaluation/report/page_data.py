@@ -51,6 +51,7 @@ def _sentences(entries: Sequence[Entry]) -> tuple[list[dict[str, Any]], list[lis
                 "testSet": list(test_sets).index(key),
                 "column": len(columns) - 1,
                 "resampling": evaluation.resampling,
+                "seeds": list(output.seeds),
                 "metric": evaluation.lead_metric,
                 "merits": list(map(_rounded, output.segment_merits)) if is_listed else [],
                 "cutOff": [number for number, is_cut in enumerate(output.cut_off) if is_cut],

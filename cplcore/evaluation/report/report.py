@@ -9,11 +9,12 @@ import numpy as np
 from cplcore.evaluation.comparison import five_bins
 from cplcore.evaluation.report.charts import Chart
 from cplcore.evaluation.report.checks import check_figures, checks_table, length_warnings
-from cplcore.evaluation.report.differences import difference_figures, differences_table, gap_figures
+from cplcore.evaluation.report.differences import difference_figures, differences_table, gap_figures, pair_figures
 from cplcore.evaluation.report.direction_tables import MEAN, direction_tables, long_table
 from cplcore.evaluation.report.formats import Table, as_csv, as_latex, as_markdown, as_text, finite
 from cplcore.evaluation.report.page import Contrast, render_page
 from cplcore.evaluation.report.page_data import page_data
+from cplcore.evaluation.report.spread import spread_figures, with_spread
 from cplcore.evaluation.report.tables import Entry, Published, further_tables, main_table, score_grid, scores_note
 from cplcore.evaluation.results import Estimate, Evaluation
 from cplcore.evaluation.significance import difference, margin
@@ -31,6 +32,7 @@ class Background(NamedTuple):
     note: str = ""
     published: Published | None = None
     published_directions: Mapping[str, Published] | None = None
+    all_pairs: bool = False  # whether scores.json sets every output against every other
 
 
 def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[str, Any]:
@@ -39,7 +41,8 @@ def _figures(estimate: Estimate, others: Mapping[str, Estimate | None]) -> dict[
         name: gap_figures(gap) for name, other in others.items() if other and (gap := difference(estimate, other))
     }
     texts = {key: text for key in ("signature", "not_scored") if (text := getattr(estimate, key))}
-    return {"score": finite(estimate.score), **texts, "margin": finite(margin(estimate)), "against": against}
+    spread = spread_figures(estimate.seeds)
+    return {"score": finite(estimate.score), **texts, **spread, "margin": finite(margin(estimate)), "against": against}
 
 
 def _entries(evaluations: Evaluations, own_folder: bool) -> Iterator[Entry]:
@@ -85,6 +88,7 @@ def _contrasts(evaluations: Evaluations, entries: Sequence[Entry]) -> Iterator[C
                 first, title = sent[second.system], f"{second.system}: ctx against sent"
             else:
                 continue
+            title += f", seed {next(iter(second.output.seeds))}" if second.output.seeds else ""
             yield Contrast(title, first, second, np.subtract(second.output.segment_merits, first.output.segment_merits))
 
 
@@ -160,6 +164,7 @@ class Report:
         further = {
             "directions": {name: own.figures for name, own in self._directions.items()},
             "differences": difference_figures(self._by_direction, whole.entries, whole.rivals),
+            "pairs": background.all_pairs and pair_figures(whole.entries),
             "checks": self._checks,
             "counts": {entry.name: entry.output.counts for entry in whole.entries},
             "bins": {contrast.second.name: _bins(contrast) for contrast in self._contrasts},
@@ -183,12 +188,11 @@ class Report:
         differences = differences_table(self.scores.get("differences", {}), lower)
         answers = [table for table in (checks_table(self._checks, self._whole.rivals), differences) if table.rows]
         self._leading = max(len(tables + answers), 1)
-        self._tables = tables + answers + further_tables(self.scores, grid, note)
+        self._tables = list(map(with_spread, tables + answers + further_tables(self.scores, grid, note)))
         self._is_mix = is_mix
-        self._spreadsheet = [long_table(grids, lower)] if is_mix else self._tables[:1]
-        self._last = answers + next(
-            (by_metric[own.lead_metric] for own in evaluations if own.lead_metric in by_metric), []
-        )
+        self._spreadsheet = [with_spread(long_table(grids, lower))] if is_mix else self._tables[:1]
+        lead = next((by_metric[own.lead_metric] for own in evaluations if own.lead_metric in by_metric), [])
+        self._last = list(map(with_spread, answers + lead))
 
     def __str__(self) -> str:
         """The answers and the lead metric's directions come last, where a terminal leaves them in view."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cplcore.evaluation.report.formats import Cell, Number, Table
+from cplcore.evaluation.report.spread import spread_of
 from cplcore.evaluation.results import Evaluation, Output
 from cplcore.evaluation.significance import LEVEL
 
@@ -38,7 +39,7 @@ def _number(figures: Figures, rivals: Mapping[str, str], digits: int = 2) -> Num
     tests = figures["against"]
     p_values = {role: tests[name]["p_value"] for role, name in rivals.items() if name in tests}
     marks = "".join(mark for role, mark in _MARKS.items() if p_values.get(role, 1) < LEVEL)
-    return Number(figures["score"], digits, figures["margin"], marks, p_values)
+    return Number(figures["score"], digits, figures["margin"], marks, p_values, **spread_of(figures))
 
 
 def score_grid(systems: Figures, published: Published, entries: Sequence[Entry], rivals: Rivals) -> Grid:
@@ -94,12 +95,12 @@ def _reranking_table(grid: Grid, note: str) -> Table:
     return _table("Reranking", ["system", "output"], members, note)
 
 
-def _counts_table(counts: Figures) -> Table:
+def _counts_table(counts: Figures, of_seeds: str) -> Table:
     grid: Grid = {(name,): {kind: Number(n, 0) for kind, n in own.items()} for name, own in counts.items()}
-    return _table("Counts of segments", ["output"], grid)
+    return _table("Counts of segments", ["output"], grid, of_seeds)
 
 
-def _bins_table(bins: Figures) -> Table:
+def _bins_table(bins: Figures, of_seeds: str) -> Table:
     grid: Grid = {}
     for name, own in bins.items():
         directions = {f", {direction}": segments for direction, segments in own.get("directions", {}).items()}
@@ -108,7 +109,7 @@ def _bins_table(bins: Figures) -> Table:
             shares = {kind: Number(100 * n / total, 1) for kind, n in segments.items()}
             grid[name + suffix, own["against"], own["metric"]] = shares
     note = "Percent of segments. The bins part at 0.5 and 1 point of the metric, either way."
-    return _table("Differences by segment", ["output", "against", "by"], grid, note)
+    return _table("Differences by segment", ["output", "against", "by"], grid, f"{note} {of_seeds}".strip())
 
 
 def _cxmi_table(cxmi: Figures) -> Table:
@@ -153,10 +154,12 @@ def scores_note(entries: Sequence[Entry], rivals: Rivals) -> str:
 
 def further_tables(scores: Figures, grid: Grid, note: str) -> list[Table]:
     """Those after the scores that have anything to show."""
+    has_seeds = any(cell.runs > 1 for own in grid.values() for cell in own.values())
+    of_seeds = "Of a system's several seeds, this is the first." * has_seeds
     tables = [
         _reranking_table(grid, note),
-        _bins_table(scores.get("bins", {})),
-        _counts_table(scores.get("counts", {})),
+        _bins_table(scores.get("bins", {}), of_seeds),
+        _counts_table(scores.get("counts", {}), of_seeds),
         _cxmi_table(scores.get("cxmi", {})),
         _contrastive_table(scores.get("contrastive", {})),
     ]

@@ -127,7 +127,8 @@ function card(rows, number, gain, { system, baseline }) {
   if (row[REFERENCE]) add("reference", element("dd", "", row[REFERENCE]));
   wordDiff(row[baseline.column], row[system.column]).forEach((text, side) => {
     const output = side ? system : baseline;
-    add(output.name + (output.cutOff.includes(number) ? ", cut off" : ""), text);
+    const seed = output.seeds.length ? `, seed ${output.seeds[0]}` : "";
+    add(output.name + seed + (output.cutOff.includes(number) ? ", cut off" : ""), text);
   });
   const side = gain > 0 ? "better" : gain < 0 ? "worse" : "level";
   const amount = gain ? `${fixed(Math.abs(gain))} ${system.metric} ${side}` : `the same ${system.metric}`;
@@ -179,7 +180,8 @@ function showSentences() {
     `The two outputs differ in ${differing.length} of ${inView.length} segments` +
     (unscored ? `, of which ${unscored} have no score` : "") +
     (query ? `; ${found.length} match the search` : "") +
-    `. They are ranked by ${system.metric}, and the words that differ are marked.`;
+    `. They are ranked by ${system.metric}, and the words that differ are marked.` +
+    (system.seeds.length || baseline.seeds.length ? " Of a system's several seeds, this is the first." : "");
   const draw = (n) => card(rows, n, gain(n), choice);
   const level = found.filter((n) => !gain(n));
   fillList("gained", "Gained", found.filter((n) => gain(n) > 0), draw);
@@ -195,6 +197,7 @@ function show() {
   byId("metrics").replaceChildren(...found.map((gap) => metricRow(gap, choice)));
   byId("how").hidden = !found.length;
   byId("how").firstElementChild.textContent = choice.system.resampling;
+  byId("means").hidden = !(choice.system.seeds.length || choice.baseline.seeds.length);
   showChecks(choice);
   showOthers(choice);
   showSentences();
