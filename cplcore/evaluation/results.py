@@ -27,7 +27,7 @@ class Estimate(_Result):
     least_p: float = 0.0  # that so few documents can support
     not_scored: str = ""  # why the metric does not apply
     directions: dict[str, "Estimate"] = {}  # of which this is the mean, if there are several
-    seeds: dict[str, float] = Field({}, exclude=True)  # in a recipe's report, the scores of which this is the mean
+    seeds: dict[str, float] = Field(default={}, exclude=True)  # in a recipe, the scores of which this is the mean
 
 
 class Output(_Result):
@@ -42,7 +42,7 @@ class Output(_Result):
     system: str = ""
     condition: str = ""
     # In a recipe's report, the runs of which `scores` are the means. The other fields are then the first run's.
-    seeds: dict[str, "Output"] = Field({}, exclude=True)
+    seeds: dict[str, "Output"] = Field(default={}, exclude=True)
 
 
 class Accuracy(_Result):
