@@ -25,7 +25,7 @@ from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.settings import File, Settings
 from cplcore.training.settings import ONLY_TO_TRANSLATE
 
-STAGE_COMMANDS = ("corpus", "train", "sample", "rounds", "eval", "export")
+STAGE_COMMANDS = ("corpus", "init", "train", "sample", "rounds", "eval", "export")
 _OWN_KEYS = {"command": str, "system": str, "baseline": bool, EACH: list}
 _FOLDER_OR_HUB_NAME = ("model", "adapter")
 
