@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from importlib import metadata
 
 import pytest
@@ -39,6 +40,14 @@ def tiny(tmp_path_factory):
         return folders[family, terse]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def translator(tmp_path_factory):
+    """`translator("nllb")` is the folder of a small random encoder-decoder. A hub's name stays as it is."""
+    from tests.model.encoder_decoder.translators import write_translator
+
+    return cache(lambda name: name if "/" in name else write_translator(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture

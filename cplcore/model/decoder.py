@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cpl_kernels import layers
+from cpl_kernels import layers, tree_attention
 from cplcore.model import decoder_costs
 from cplcore.model.config import ModelConfig
 from cplcore.model.key_values import KeyValues
 from cplcore.model.network import COMPILED_AWAY, Kernels, Network, Projection
-from cplcore.model.packing import Attend, Completion, PackedBatch, among_ancestors
+from cplcore.model.packing import Attend, Completion, PackedBatch
 from cplcore.model.rope import Rope
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -173,12 +173,15 @@ class Decoder(Network):
     def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch:
         return PackedBatch(completions, device)
 
+    def among_ancestors(self, tree: layers.Tree) -> Attend:
+        options, backend = self.config.attention_of, self.kernels.attention
+        return lambda layer, q, k, v: tree_attention(q, k, v, tree, **options(layer), backend=backend).flatten(1)
+
     def scored_states(self, batch: PackedBatch) -> Tensor:
-        tree = batch.tree
-        return self(tree.tokens, tree.positions, among_ancestors(tree, self.config, self.kernels.attention), batch.rows)
+        return self(batch.tree.tokens, batch.tree.positions, self.among_ancestors(batch.tree), batch.rows)
 
     def new_cache(self, rows: int) -> KeyValues:
-        return KeyValues(self, self.config, rows)
+        return KeyValues(self, rows)
 
     def useful_flops(self, batch: PackedBatch) -> int:
         return decoder_costs.useful_flops(self, self.config, batch)

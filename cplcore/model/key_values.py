@@ -1,23 +1,23 @@
 """A decoder's cache: each token's key and value, in every layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
 from cpl_kernels.layers import Listing, decode_attention
-from cplcore.model.config import ModelConfig
-from cplcore.model.network import Cache, Network, Rows
-from cplcore.model.packing import Attend, among_ancestors
+from cplcore.model.network import Cache, Rows
+from cplcore.model.packing import Attend
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
 
 
 class KeyValues(Cache):
-    def __init__(self, decoder: Network, config: ModelConfig, rows: int) -> None:
+    def __init__(self, decoder: Any, rows: int) -> None:
         super().__init__(decoder, rows)
-        self.decoder, self.config = decoder, config
+        self.decoder, self.config = decoder, decoder.config
 
     def _store(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         self.layers[layer][:, 0].index_copy_(0, rows, k)
@@ -26,7 +26,7 @@ class KeyValues(Cache):
     def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Rows]) -> None:
         tree = pack_sequences(prompts, self.decoder.head.device)
         places = to_device(np.concatenate(rows), tree.tokens.device)
-        among_prompts = among_ancestors(tree, self.config, self.decoder.kernels.attention)
+        among_prompts = self.decoder.among_ancestors(tree)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._store(layer, places, k.index_select(0, tree.path_rows), v.index_select(0, tree.path_rows))

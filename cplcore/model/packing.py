@@ -7,18 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels import pack_sequences, tree_attention
-from cpl_kernels.layers import Backend, Tree, count_rows
-from cplcore.model.config import ModelConfig
+from cpl_kernels import pack_sequences
+from cpl_kernels.layers import Tree, count_rows
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
 
 # (layer number, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-def among_ancestors(tree: Tree, config: ModelConfig, backend: Backend) -> Attend:
-    return lambda n, q, k, v: tree_attention(q, k, v, tree, **config.attention_of(n), backend=backend).flatten(1)
 
 
 class Completion(NamedTuple):

@@ -226,8 +226,8 @@ def test_a_prompt_too_long_for_the_cache_comes_last_and_names_the_option(cpl, ti
     job["cache_gb"] = (lengths[-3] + 3.5) * bytes_per_row(generator.model.source.config, torch.float32) / 2**30
     create = KeyValueCache.__init__
 
-    def little_memory(cache, config, rows, like):
-        create(cache, config, rows if rows < lengths[-1] else 2**40, like)
+    def little_memory(cache, model, rows):
+        create(cache, model, rows if rows < lengths[-1] else 2**40)
 
     with monkeypatch.context() as patch:
         patch.setattr(KeyValueCache, "__init__", little_memory)

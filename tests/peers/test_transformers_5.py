@@ -11,6 +11,7 @@ import torch
 
 from cplcore.prompts.chat import ChatTokenizer
 from tests.commands import finish, start
+from tests.model.encoder_decoder.translators import IN_TRANSFORMERS
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
 
@@ -32,6 +33,13 @@ def test_round_trip(tiny, cpl, tmp_path, family):
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, tokenize=False
     )
     assert text == merged.tokenizer.decode(ChatTokenizer(tiny(family)).encode_prompts(["Hi"])[0].tolist())
+
+
+@pytest.mark.parametrize("family", IN_TRANSFORMERS)
+def test_an_encoder_decoders_round_trip(translator, cpl, tmp_path, family):
+    from tests.model.encoder_decoder.test_transformers import assert_adapter_and_export_load
+
+    assert_adapter_and_export_load(translator(family), family, cpl, tmp_path)
 
 
 TEXT = "The  bank is closed.</s> 12"

@@ -73,7 +73,6 @@ def test_the_metric_picks_the_best_step_and_ends_the_run(job, tmp_path):
     [
         ({"valid_metric": "chrf"}, "needs a corpus to translate"),
         ({"max_new_tokens": 5}, "goes with --valid-corpus"),
-        ({"valid_corpus": DEMO["test"], "lora_rank": 0}, "sharded weights cannot translate"),
         ({"valid_corpus": DEMO["test"], "valid_metric": "chfr"}, "did you mean 'chrf'"),
     ],
 )

@@ -48,7 +48,7 @@ class Ends(nn.Module):
         config = self.config
         x, positions = x * config.embedding_scale, positions + config.first_position
         if config.positions == "learned":
-            x = x + F.embedding(positions, self.table.weight)
+            x = x + F.embedding(positions.clamp(max=len(self.table.weight) - 1), self.table.weight)  # for idle lanes
         elif config.positions.endswith("waves"):
             x = x + self._waves(positions).to(x.dtype)
         return F.dropout(self.first_norm(x), dropout)

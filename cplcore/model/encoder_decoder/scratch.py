@@ -27,7 +27,7 @@ _HEAD_SIZE = 64
 _WINDOWS = 3, 7, 15, 31  # LightConv's, by layer. The last is repeated
 
 
-def _config(settings: ScratchSettings, vocab_size: int) -> dict[str, Any]:
+def new_config(settings: ScratchSettings, vocab_size: int) -> dict[str, Any]:
     """In the keys of transformers' Marian, which is the Transformer of Vaswani et al."""
     family, _, size = settings.architecture.partition("-")
     width = settings.width or (1024 if size == "big" else 512)
@@ -90,7 +90,7 @@ def write_untrained(folder: Path, sentences: Sequence[Sentence], settings: Scrat
     texts = list(dict.fromkeys(text for sentence in sentences for text in (sentence.src, sentence.ref) if text))
     with TemporaryDirectory() as small_files, torch.random.fork_rng([]):
         pieces = write_vocabulary(Path(small_files), texts, tags, settings.vocab_size)
-        write_json(Path(small_files, "config.json"), _config(settings, pieces))
+        write_json(Path(small_files, "config.json"), new_config(settings, pieces))
         source = open_source(small_files)
         with out_of_memory_advice("the model does not fit in memory; lower --width, --layers or --vocab-size"):
             model = empty_network(source.config).to_empty(device="cpu")

@@ -98,7 +98,9 @@ class Sight(NamedTuple):
 
     def biased(self, table: Tensor) -> Self:
         """With table [2 n + 1, heads] added to the scores: a number for each offset from -n to n."""
-        biases = (F.embedding(block.offsets + len(table) // 2, table).permute(0, 3, 1, 2) for block in self.blocks)
+        # A lane that has ended idles on, maybe beyond the last position.
+        places = ((block.offsets + len(table) // 2).clamp(0, len(table) - 1) for block in self.blocks)
+        biases = (F.embedding(own, table).permute(0, 3, 1, 2) for own in places)
         masks = (block.mask.to(table.dtype) + bias for block, bias in zip(self.blocks, biases, strict=True))
         return self._replace(blocks=[own._replace(mask=mask) for own, mask in zip(self.blocks, masks, strict=True)])
 
