@@ -45,14 +45,15 @@ def published_figures(recipe: RecipeFile, systems: list[str], directions: Sequen
     setting, common = recipe.top.get("published"), {key: str(own.value) for key, own in recipe.common.items()}
     if not directions and all(languages := [common.get(key, "") for key in ("src_lang", "tgt_lang")]):
         directions = ["-".join(map(language_code, languages))]
-    if not (setting and setting.value and directions and "model" in common):
+    if not (setting and setting.value and directions):
         return {}
     path = setting.folder / setting.value
     figures: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for number, row in enumerate(csv.DictReader(read_lines(path)), 2):
         try:
-            is_ours = Path(common["model"]).name.casefold() == row["model"].casefold() and row["system"] in systems
-            if is_ours and row.keys() >= set(directions):
+            is_ours = Path(common.get("model", "")).name.casefold() == row["model"].casefold()
+            has_figures = row.keys() >= set(directions) and ("mean" in row or all(map(row.get, directions)))
+            if is_ours and row["system"] in systems and has_figures:
                 label, figure = _published_figure(row, directions)
                 figures[label][row["output"]][row["metric"]] = figure
         except (KeyError, ValueError, TypeError, AttributeError) as error:

@@ -28,7 +28,7 @@ class Axis(NamedTuple):
     """What stages are repeated over: named tables of options, or a list of one option's values."""
 
     variants: dict[str, Assignments]
-    running: list[str]  # all of them, unless `--set` keeps only some
+    running: list[str]  # all of them, unless a list keeps only some
     is_list: bool
     where: str
 
@@ -63,10 +63,14 @@ def _table(values: Any, where: str, folder: Path) -> Assignments:
 
 
 def _axis(name: str, setting: Assignment, earlier: Axis | None) -> Axis:
-    """Named variants are merged with the `earlier` ones, and a list replaces them."""
+    """Named variants are merged with the `earlier` ones. A list picks among those, or else is an option's values."""
     values, where, folder = setting
     if not (values and isinstance(values, list | dict)):
         raise UserError(f"{where}: {name!r} must be a list of values or a table of variants, and not empty")
+    if isinstance(values, list) and earlier and not earlier.is_list:
+        for unknown in (variant for variant in map(str, values) if variant not in earlier.variants):
+            raise UserError(f"{where}: {name!r} has no variant {unknown!r}; it has {', '.join(earlier.variants)}")
+        return earlier._replace(running=list(dict.fromkeys(map(str, values))))
     if isinstance(values, list):
         variants = {str(value): {name: setting._replace(value=value)} for value in values}
         if len(variants) < len(values):
@@ -109,16 +113,11 @@ def _parsed(text: str) -> Any:
 
 
 def _change_axis(axes: dict[str, Axis], name: str, text: str, where: str) -> None:
-    """A list gets other values. Of named variants, those that are listed run, in that order."""
-    listed, items = _parsed(text), text.split(",") if text else []
-    if name not in axes or axes[name].is_list or not items or listed == []:
-        values = listed if isinstance(listed, list) else list(map(_parsed, items))
-        axes[name] = _axis(name, Assignment(values, where, Path()), None)
-        return
-    running, known = list(dict.fromkeys(map(str, listed) if isinstance(listed, list) else items)), axes[name].variants
-    for unknown in (variant for variant in running if variant not in known):
-        raise UserError(f"{where}: {name!r} has no variant {unknown!r}; it has {', '.join(known)}")
-    axes[name] = axes[name]._replace(running=running)
+    earlier, values = axes.get(name), _parsed(text)
+    if not isinstance(values, list):
+        as_value = str if earlier and not earlier.is_list else _parsed
+        values = list(map(as_value, text.split(","))) if text else []
+    axes[name] = _axis(name, Assignment(values, where, Path()), earlier)
 
 
 def _change(recipe: RecipeFile, change: str) -> None:
