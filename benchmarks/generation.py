@@ -27,8 +27,8 @@ from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampler, Sampling
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE
 from cplcore.model.backends import planned_kernels
-from cplcore.model.decoder import Decoder
 from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.model.network import Network
 from cplcore.model.packing import Completion
 from cplcore.preference.records import CandidateSet
 from cplcore.prompts.chat import ChatTokenizer
@@ -57,13 +57,13 @@ def _refuse(_: str, message: str) -> None:
     raise SystemExit(message)
 
 
-def engine_for(model: Decoder, cache_bytes: int, kind: type[Engine] = Engine) -> Engine:
+def engine_for(model: Network, cache_bytes: int, kind: type[Engine] = Engine) -> Engine:
     """One that knows no stop token, and never falls back."""
-    sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(TEMPERATURE))
+    sampler = Sampler(model.head, np.arange(model.config.vocab_size), Sampling(TEMPERATURE), model.config.logit_scale)
     return kind(model, sampler, (), cache_bytes, _refuse)
 
 
-def ours(model: Decoder, work: list[Completion], samples: int, beams: int = 1) -> Outputs:
+def ours(model: Network, work: list[Completion], samples: int, beams: int = 1) -> Outputs:
     seeds: list[int | None] = [*range(samples)] or [None] * beams
     requests = [Request(prompt, len(reference), seeds) for prompt, reference in work]
     # A real request holds rows up to its cap, so our cache shrinks to match. A source is about 0.6 of its reference.

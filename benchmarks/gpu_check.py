@@ -58,6 +58,7 @@ PARTS = {
     "head": _tests("tests/kernels --ignore tests/kernels/test_layers.py --ignore tests/kernels/test_attention.py", 4),
     "training": _tests("tests/training"),
     "families": _tests("tests/model/test_families.py", workers=6),
+    "encoder-decoders": _tests("tests/model/encoder_decoder", workers=6),
     "decoding": _tests("tests/decoding tests/evaluation/metrics"),
     "pipeline": _tests("tests/cli/recipes/test_backends.py"),
     "time-attention": _benchmark("attention", "", _TINY_STEP),
@@ -70,6 +71,9 @@ PARTS = {
         "generation",
         "--model Qwen3-4B --sentences 32 --beams 4 --peer-batch-sizes 16 64 --repeats 0",
         "--model tiny --sentences 2 --beams 2 --peer-batch-sizes 2 --repeats 1",
+    ),
+    "time-encoder-decoder": _benchmark(
+        "encoder_decoder", "--model random-t5-small --repeats 2", f"{_TINY_STEP} --sentences 2 --peer-batch-sizes 2"
     ),
     "time-scoring": _benchmark(
         "scoring", "--encoder random-large --sentences 48", "--encoder random-small --sentences 1 --repeats 1"

@@ -105,3 +105,12 @@ def test_a_family_is_timed_and_counted_beside_its_llama(tmp_path, monkeypatch):
     (row,) = json.loads((tmp_path / "result.json").read_text())["models"].values()
     assert row["ratio"] == row["gflops"]["own"] / row["gflops"]["llama"]
     assert row["launches"]["own"] > row["launches"]["llama"]
+
+
+@pytest.mark.slow
+def test_from_scratch_ours_learns_as_transformers_does(tmp_path):
+    words = f"-m benchmarks.learning.scratch {DEMO['test']} {DEMO['test']} --tgt-lang fr --steps 150 --width 64"
+    words += f" --layers 1 --vocab-size 400 --systems Transformer transformers --out {tmp_path}"
+    subprocess.run([sys.executable, *words.split()], cwd=ROOT, check=True)
+    ours, theirs = json.loads((tmp_path / "result.json").read_text())["runs"]
+    assert ours["parameters"] == theirs["parameters"] and min(ours["chrf"], theirs["chrf"]) > 25

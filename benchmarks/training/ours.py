@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.training.workload import single_pairs
-from cplcore.model.decoder import Decoder
 from cplcore.model.lora import LoraSpec
 from cplcore.model.network import Kernels, Network, PackedPass
 from cplcore.runtime.ranks import Ranks
@@ -23,7 +22,7 @@ from cplcore.training.trainer import Trainer, shared_figures
 LORA = LoraSpec(rank=16, alpha=32)
 
 
-def make_trainer(model: Decoder, ranks: Ranks, micro_batch_tokens: int | None, **options: Any) -> Trainer:
+def make_trainer(model: Network, ranks: Ranks, micro_batch_tokens: int | None, **options: Any) -> Trainer:
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
     spread = Replicated(PackedPass(model), ranks, shared_figures(ranks.size))

@@ -55,7 +55,7 @@ def _padded(completions: list[Completion], device: torch.device) -> dict[str, Te
     }
 
 
-def _stepper(
+def stepper(
     model: Any,
     groups: list[Group],
     batch_size: int,
@@ -85,6 +85,13 @@ def _stepper(
     return run
 
 
+def cpo_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The first half of the rows are the chosen."""
+    tokens = -F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+    (chosen, rejected), lengths = tokens.sum(1).chunk(2), (targets != -100).sum(1).chunk(2)[0]
+    return (-F.logsigmoid(BETA * (chosen - rejected)) - chosen / lengths).mean()
+
+
 def pairwise_step(model: Any, groups: list[Group], batch_size: int) -> Callable[[], float]:
     """The authors' layout: both sides of each pair as padded rows of one batch, with logits for every position."""
 
@@ -93,12 +100,9 @@ def pairwise_step(model: Any, groups: list[Group], batch_size: int) -> Callable[
 
     def loss(batch: dict[str, Tensor]) -> Tensor:
         logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
-        targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
-        tokens = -F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
-        (chosen, rejected), lengths = tokens.sum(1).chunk(2), (targets != -100).sum(1).chunk(2)[0]
-        return (-F.logsigmoid(BETA * (chosen - rejected)) - chosen / lengths).mean()
+        return cpo_loss(logits, F.pad(batch["labels"][:, 1:], (0, 1), value=-100))
 
-    return _stepper(model, groups, batch_size, collate, loss)
+    return stepper(model, groups, batch_size, collate, loss)
 
 
 def trl_step(model: Any, groups: list[Group], batch_size: int | None, **options: Any) -> Callable[[], float]:
@@ -125,7 +129,7 @@ def trl_step(model: Any, groups: list[Group], batch_size: int | None, **options:
         return {f"{name}_{k}": v for name, side in sides.items() for k, v in _padded(side, model.device).items()}
 
     size = batch_size or defaults.per_device_train_batch_size
-    step = _stepper(model, groups, size, collate, lambda batch: trainer.get_batch_loss_metrics(model, batch)[0])
+    step = stepper(model, groups, size, collate, lambda batch: trainer.get_batch_loss_metrics(model, batch)[0])
 
     def checkpointed() -> float:
         model.gradient_checkpointing_enable({"use_reentrant": False})
