@@ -31,7 +31,9 @@ def run(options: EvalOptions) -> None:
         if options.hyp:
             systems, baseline = _systems(options.hyp, options.baseline)
             files = [path for path in systems.values() if not path.is_dir()]
-            corpus = read_test_set(corpora, {}, more_references, files) if options.data or options.ref else None
+            corpus = (
+                read_test_set(corpora, {}, more_references, files) if options.data or options.ref or files else None
+            )
             given = options.given(ScoreSettings) | options.model_dump(include={"metrics"}, exclude_unset=True)
             report = score(systems, corpus, baseline=baseline, out=out, **given)
         else:

@@ -107,9 +107,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
             if decoding := "--mbr" if self.mbr else "--beams" * (self.beams > 1):
                 raise UserError(f"--hyp scores files, and {decoding} decodes with a model; leave out one of them")
-            need_corpus = [path for path in self.hyp if self.docs or self.directions or not path.is_dir()]
-            if need_corpus and not (self.ref or self.data):
-                raise UserError(f"--hyp needs --ref, or a corpus with references as --data, to score {need_corpus[0]}")
+            if (self.docs or self.directions) and not (self.ref or self.data) and all(map(Path.is_dir, self.hyp)):
+                raise UserError(f"--hyp needs --ref, or a corpus with references as --data, to score {self.hyp[0]}")
         elif self.baseline:
             raise UserError(
                 "--baseline goes with --hyp; to compare two models, evaluate each and give --hyp both folders"

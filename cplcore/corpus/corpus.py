@@ -115,7 +115,7 @@ class Corpus(list[Sentence]):
 
     def with_sentences(self, sentences: Iterable[Sentence]) -> "Corpus":
         part = Corpus(sentences, self.files)
-        part.name, part._first_length = self.name, self._first_length
+        part.name, part.has_sources, part._first_length = self.name, self.has_sources, self._first_length
         part.further_references = self.further_references if part.is_whole else []
         return part
 

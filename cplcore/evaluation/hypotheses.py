@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
-from cplcore.corpus.corpus import Corpus, Sentence, place_in_documents
+from cplcore.corpus.corpus import Corpus, Sentence, place_in_documents, with_references
 from cplcore.corpus.formats import JSON, SGML, XML
 from cplcore.corpus.formats.json_rows import read_json_outputs
 from cplcore.corpus.formats.segment import Segment
@@ -143,12 +143,17 @@ def read_test_set(
     outputs: Sequence[Path],
 ) -> Corpus:
     """Without a source file, the references and the outputs tell where the documents part."""
+    in_lines = [path for path in outputs if not _has_rows(path)]
     if (files := corpora[0]).data:
         corpus = read_corpora(corpora, languages)
+    elif files.ref:
+        corpus = Corpus(_without_source([files.ref, *further_references, *in_lines], files.docs), files)
+    elif in_lines:
+        segments = _without_source(in_lines, files.docs)
+        corpus = Corpus(with_references(segments, [None] * len(segments)), files)
+        corpus.name, corpus.has_sources = in_lines[0], False
     else:
-        assert files.ref
-        in_lines = [files.ref, *further_references, *(path for path in outputs if not _has_rows(path))]
-        corpus = Corpus(_without_source(in_lines, files.docs), files)
+        raise UserError(f"{outputs[0]} has rows, so --hyp needs their corpus as --data")
     corpus.further_references = [_further_reference(path, corpus) for path in further_references]
     return corpus
 

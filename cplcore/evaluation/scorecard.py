@@ -95,6 +95,9 @@ class Scorecard:
         self._has_sources = corpus.has_sources
         needs_reference = cxmi or any(metric.needs_reference for metric in metrics.values())
         if needs_reference and all(sentence.ref is None for sentence in sentences):
+            if not (corpus.has_sources or corpus.files.ref):
+                name = next(name for name, metric in metrics.items() if metric.needs_reference)
+                raise UserError(f"--hyp needs --ref, or a corpus with references as --data, for the metric {name}")
             corpus.require_references()
             raise UserError(f"{corpus.files.ref or corpus.name}: every reference is blank")
         for name, metric in metrics.items():
