@@ -29,6 +29,8 @@ def build_prompt(
     """
     if any(isinstance(texts, str) for texts in (context, translations, following)):
         raise TypeError("context, translations and following are lists of sentences, not strings")
+    if not model.source.config.follows_instructions:
+        raise UserError("an encoder-decoder takes no chat messages; the README.md of its export shows what it reads")
     earlier = list(context or ())
     if len(translations) != len(earlier) and (translations or model.prompting.target_before):
         raise UserError(f"give a translation for each of the {len(earlier)} sentences of the context")

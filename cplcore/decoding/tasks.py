@@ -32,13 +32,14 @@ def sample_seed(seed: int, sentence: Sentence, condition: Condition, number: int
 def make_tasks(model: Model, settings: DecodeSettings, wanted: Sequence[Wanted]) -> list[Task]:
     prompts = [model.prompter.prompt(sentence, condition) for sentence, condition, _ in wanted]
     sources = model.tokenizer.encode_texts([sentence.src for sentence, *_ in wanted])
-    tasks, tokenizer, positions = [], model.tokenizer, model.source.config.max_positions
+    tasks, tokenizer, config = [], model.tokenizer, model.source.config
+    positions = config.max_positions
     encoded = zip(wanted, prompts, tokenizer.encode_prompts(prompts), sources, strict=True)
     for (sentence, _, seeds), prompt, tokens, source in encoded:
         if tokenizer.positions(tokens, 1) > positions:
             raise UserError(
                 f"the prompt of sentence {sentence.name} has {tokenizer.positions(tokens, 0)} tokens; the model has "
-                f"{positions}. Shorten the sentence, or lower --context-tokens"
+                f"{positions}. Shorten the sentence{', or lower --context-tokens' * config.follows_instructions}"
             )
         limit = settings.max_new_tokens or math.ceil(settings.length_ratio * len(source)) + LENGTH_ALLOWANCE
         limit = min(limit, positions - tokenizer.answer_start(tokens))

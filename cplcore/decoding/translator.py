@@ -49,6 +49,7 @@ class Translator:
             raise TypeError("a document is a list of sentences, not one string")
         if condition not in CONDITIONS:
             raise ValueError(f"condition must be 'sent' or 'ctx', not {condition!r}")
+        self._generator.model.check_conditions((condition,))
         segments = (Segment(str(number), src, None) for number, document in enumerate(documents) for src in document)
         in_memory = Journal(None, self._generator.model.ranks, shown=False)
         placed = place_in_documents(segments)

@@ -9,7 +9,7 @@ from cplcore.evaluation.mbr import generator_for
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.settings import TranslateSettings
 from cplcore.model.model import Model
-from cplcore.runtime.errors import UserError
+from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import write_lines
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.settings import StrPath
@@ -38,6 +38,10 @@ def _in_place(corpus: Corpus, texts: list[str]) -> list[str]:
 
 def _translations(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
     generator, conditions = generator_for(model, settings, corpus), model.prompter.conditions_for(corpus, settings)
+    if len(conditions) > 1 and not (model.reads_context or settings.condition or settings.rerank):
+        log.warning("CPL has not trained this model with context: using sent alone")
+        conditions = ("sent",)
+    model.check_conditions(conditions)
     if settings.rerank:
         require_both(conditions, corpus)
     estimator = quality_estimator(settings, model.ranks, corpus) if settings.rerank == "qe" else None

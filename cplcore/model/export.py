@@ -49,6 +49,6 @@ def write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
     if not all(weight.to(dtype).isfinite().all() for weight in merged.parameters()):
         raise UserError(f"the merged weights are not all finite in {type_name}")
     write_model(folder, merged, model.tokenizer, dtype, model.ranks)
-    Notes(model.recorded_prompting).write(folder)
+    Notes(model.recorded_prompting, learned_context=model.learned_context).write(folder)
     write_lines(folder / "README.md", [model_card(model, type_name, drift)])
     return drift

@@ -16,8 +16,8 @@ from cplcore.model.encoder_decoder.source import open_source
 from cplcore.model.loaded import LoadedNetwork
 from cplcore.model.settings import ModelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource
-from cplcore.prompts.settings import PromptSettings
-from cplcore.runtime.errors import UserError
+from cplcore.prompts.settings import Condition, PromptSettings
+from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.settings import StrPath
@@ -86,6 +86,23 @@ class Model:
     @property
     def adapter(self) -> Adapter | None:
         return self.loaded.adapter
+
+    @property
+    def learned_context(self) -> bool:
+        return self.source.notes.learned_context or bool(self.adapter and self.adapter.notes.learned_context)
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether it can tell a context from its source. A user's own wording is taken to tell it."""
+        return self.source.config.follows_instructions or self.learned_context or bool(self.prompting.prompt_file)
+
+    def check_conditions(self, conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        """Before it decodes under them."""
+        if "ctx" in conditions and not self.reads_context:
+            log.warning(
+                "CPL has not trained this model with context, so under ctx it may translate the context instead"
+            )
+        return conditions
 
     @property
     def described(self) -> dict[str, Any]:

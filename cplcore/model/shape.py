@@ -19,6 +19,7 @@ class Shape(ABC):
     unused_kernels: ClassVar[tuple[str, ...]] = ()
     can_compile: ClassVar[bool] = False
     has_dropout: ClassVar[bool] = False
+    follows_instructions: ClassVar[bool] = True
 
     vocab_size: int
     max_positions: int

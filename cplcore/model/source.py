@@ -33,6 +33,7 @@ class Notes(NamedTuple):
 
     prompting: dict[str, Any]
     base_fingerprint: str | None = None
+    learned_context: bool = False  # told only of a model that follows no instructions
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
@@ -40,7 +41,8 @@ class Notes(NamedTuple):
         if notes.get("format_version", NOTES_VERSION) != NOTES_VERSION:
             raise UserError(f"{path}: written by a newer CPL (format {notes['format_version']})")
         prompting = {name: value for name, value in notes.items() if name in RECORDED_PROMPTING}
-        return cls.of(prompting, notes.get("base_fingerprint"), str(path))
+        own = cls.of(prompting, notes.get("base_fingerprint"), str(path))
+        return own._replace(learned_context=notes.get("learned_context") is True)
 
     @classmethod
     def of(cls, prompting: dict[str, Any], base_fingerprint: str | None, where: str = NOTES_FILE) -> "Notes":
@@ -51,6 +53,7 @@ class Notes(NamedTuple):
 
     def write(self, folder: Path) -> None:
         notes = {"format_version": NOTES_VERSION, **self.prompting, "base_fingerprint": self.base_fingerprint}
+        notes["learned_context"] = self.learned_context or None
         known = {key: value for key, value in notes.items() if value is not None}
         write_json(folder / NOTES_FILE, to_jsonable_python(known))
 

@@ -98,7 +98,7 @@ def sample(
         outside = outside_candidates(whole, sentences, settings, named)
         if settings.add_reference:
             warn_of_own_reference(ranking)
-        conditions = model.prompter.conditions_for(whole, settings)
+        conditions = model.check_conditions(model.prompter.conditions_for(whole, settings))
         folder.claim([CANDIDATES_FILE, PAIRS_FILE])
         try_metric(ranking, sentences[0])
         ranking.release()

@@ -170,6 +170,4 @@ def train(
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
             if LOSSES[settings.loss].has_reference:
                 trainer.reference = reference_logprobs(trainer, plan, model.journal_key, folder.path)
-            return _run_steps(
-                trainer, plan, TrainedWeights(model, trainer, sources, plan.directions), folder.path, wandb
-            )
+            return _run_steps(trainer, plan, TrainedWeights(model, trainer, sources, plan), folder.path, wandb)

@@ -19,7 +19,7 @@ from cplcore.model.weights import whole
 from cplcore.prompts.conversations import holds_conversations
 from cplcore.prompts.settings import RECORDED_PROMPTING
 from cplcore.training.examples import TrainingData, rows_of
-from cplcore.training.plan import lora_spec
+from cplcore.training.plan import Plan, lora_spec
 from cplcore.training.trainer import Trainer
 
 
@@ -51,14 +51,16 @@ def languages_before(model: Model, wrote_prompts: bool) -> dict[str, Any]:
 
 
 class TrainedWeights:
-    def __init__(
-        self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], directions: set[Direction]
-    ) -> None:
+    def __init__(self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], plan: Plan) -> None:
         self.model, self.network, self.settings = model, trainer.packed_pass.model, trainer.settings
         from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
         base = model.source.weights.fingerprint if self.settings.lora_rank else None
         prompting = _prompting_to_record(model, from_corpus)
-        self.notes = Notes.of(prompting | languages_to_record(directions, languages_before(model, from_corpus)), base)
+        prompting |= languages_to_record(plan.directions, languages_before(model, from_corpus))
+        self.notes = Notes.of(prompting, base)
+        if not model.source.config.follows_instructions:
+            has_context = any(term.kind != "sent" for group in plan.groups for term in group.terms)
+            self.notes = self.notes._replace(learned_context=has_context or model.learned_context)
 
     def _adapter(self) -> Adapter:
         source, spec = self.model.source, lora_spec(self.model, self.settings)

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from cplcore.corpus.corpus import Data
 from cplcore.decoding.generator import Generator
+from cplcore.decoding.tasks import make_tasks
 from cplcore.evaluation.comparison import length_ratio
 from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
 from cplcore.evaluation.scorecard import Scorecard
@@ -26,6 +27,9 @@ class TranslatedValidation:
         self.conditions, self.metric = model.prompter.conditions_for(corpus, settings), self.card.metrics[self.name]
         for direction, why in self.metric.left_out.items():
             raise UserError(f"--valid-metric {self.name} has no score for {direction}: {why}")
+        make_tasks(
+            model, settings, [(own, "sent", (None,)) for own in corpus if own.src.strip()]
+        )  # one may be too long
 
     @property
     def fingerprint(self) -> str:

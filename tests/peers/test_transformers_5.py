@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import finish, start
+from tests.commands import ROOT, finish, start
 from tests.model.encoder_decoder.translators import IN_TRANSFORMERS
 from tests.oracle import Oracle, write_peft_adapter
 from tests.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
 
 pytestmark = pytest.mark.peers
+WITH_TRANSFORMERS_4 = Path(sys.prefix).with_name(".venv") / "bin/python"
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *NEWER_FAMILIES, "gemma3"])
@@ -35,11 +36,25 @@ def test_round_trip(tiny, cpl, tmp_path, family):
     assert text == merged.tokenizer.decode(ChatTokenizer(tiny(family)).encode_prompts(["Hi"])[0].tolist())
 
 
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Encoder-decoders as transformers 4 writes them. Making their tokenizers takes protobuf, which only it has."""
+    folder = tmp_path_factory.mktemp("published")
+    script = "import pathlib, sys; from tests.model.encoder_decoder.translators import write_translator\n"
+    script += "for name in sys.argv[2:]: write_translator(pathlib.Path(sys.argv[1], name), name)"
+    subprocess.run([WITH_TRANSFORMERS_4, "-c", script, folder, *IN_TRANSFORMERS], check=True, cwd=ROOT)
+    return folder
+
+
 @pytest.mark.parametrize("family", IN_TRANSFORMERS)
-def test_an_encoder_decoders_round_trip(translator, cpl, tmp_path, family):
+def test_an_encoder_decoders_round_trip(published, cpl, tmp_path, family):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
     from tests.model.encoder_decoder.test_transformers import assert_adapter_and_export_load
 
-    assert_adapter_and_export_load(translator(family), family, cpl, tmp_path)
+    for kind in (AutoModelForSeq2SeqLM, AutoTokenizer):
+        kind.from_pretrained(published / family).save_pretrained(tmp_path / "base")
+    assert_adapter_and_export_load(tmp_path / "base", family, cpl, tmp_path)
 
 
 TEXT = "The  bank is closed.</s> 12"
@@ -74,8 +89,7 @@ def test_transformers_4_reads_what_comes_out_as_5_reads_what_went_in(tiny, cpl, 
     finish(start("train", **settings, model=tiny("llama"), lora_rank=0, lr=1e-12, out=tmp_path / "run"))
     bases["run/model"] = tiny("llama")
 
-    python = Path(sys.prefix).with_name(".venv") / "bin/python"
-    subprocess.run([python, "-c", IN_TRANSFORMERS_4, *(tmp_path / name for name in bases)], check=True)
+    subprocess.run([WITH_TRANSFORMERS_4, "-c", IN_TRANSFORMERS_4, *(tmp_path / name for name in bases)], check=True)
     for name, base in bases.items():
         inputs, logits = torch.load(tmp_path / name / "seen.pt")
         assert inputs.keys() == {"input_ids", "attention_mask"}

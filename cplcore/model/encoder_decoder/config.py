@@ -46,6 +46,7 @@ class MegaSizes:
 class EncoderDecoderConfig(Shape):
     network, peft_task = "cplcore.model.encoder_decoder.network:EncoderDecoder", "SEQ_2_SEQ_LM"
     unused_kernels, has_dropout = ("attention", "norm", "rope", "swiglu", "decode"), True
+    follows_instructions = False
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

@@ -4,7 +4,7 @@ from itertools import islice
 
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.formats.segment import Direction
-from cplcore.corpus.languages import language_name
+from cplcore.corpus.languages import language_name, same_language
 from cplcore.model.encoder_decoder.tags import find_tag
 from cplcore.model.encoder_decoder.tokenizer import TwoSidedTokenizer
 from cplcore.prompts.prompt_file import Wording
@@ -18,6 +18,8 @@ from cplcore.runtime.errors import UserError, log
 _BARE = Wording(sent="{src}", ctx="{context} {src}", separator=" ")  # only its fields and separator count
 _T5_REQUEST = "translate {src_lang} to {tgt_lang}:"
 _MARKS = 2  # tokens of a turn beyond one a byte, at most: a word's start and a separator
+_AROUND_TRANSLATIONS = 4  # tokens: the start, a tag, a separator and the end
+_FOR_TAGS = "give `cpl init` a corpus with all the directions"
 
 
 class TwoSidedPrompter(Prompter):
@@ -25,38 +27,47 @@ class TwoSidedPrompter(Prompter):
 
     def __init__(self, settings: PromptSettings, tokenizer: TwoSidedTokenizer) -> None:
         super().__init__(settings, tokenizer)
-        self._has_warned = False
+        self._has_warned, self._unshortened = False, self
         if not settings.prompt_file and settings.prompts != "alpaca":  # the paper's two wordings are for chat models
             self.wording, self._strided = _BARE, StridedWindow(settings, tokenizer, _BARE.separator)
 
     def _tags(self, direction: Direction) -> str:
-        return " ".join(find_tag(str(language), self.tokenizer.tags) for language in self.direction(direction))
+        return " ".join(find_tag(str(language), self.tokenizer.tags) for language in direction)
+
+    def direction(self, own: Direction = UNSTATED) -> Direction:
+        """Refuses one that the model cannot be told."""
+        direction = super().direction(own)
+        if self.tokenizer.tags:
+            self._tags(direction)
+        elif all(only := self.tokenizer.only_direction) and not all(map(same_language, only, direction)):
+            has, asked = (" into ".join(language_name(str(side)) for side in sides) for sides in (only, direction))
+            raise UserError(f"this model has no language tags, and translates only {has}, not {asked}; {_FOR_TAGS}")
+        return direction
 
     def conditions_for(self, corpus: Corpus, settings: ConditionSettings) -> tuple[Condition, ...]:
-        conditions, directions = super().conditions_for(corpus, settings), {own.direction for own in corpus}
-        if self.tokenizer.tags:
-            for direction in sorted(directions, key=str):
-                self._tags(direction)
-        elif self.wording is _BARE and not self.tokenizer.shape.like_t5:
-            targets = sorted({language_name(str(self.direction(own).tgt_lang)) for own in directions})
-            if len(targets) > 1:
+        conditions, stated = super().conditions_for(corpus, settings), {own.direction for own in corpus}
+        if self.tokenizer.tags or (self.wording is _BARE and not self.tokenizer.shape.like_t5):
+            targets = sorted({language_name(str(self.direction(own).tgt_lang)) for own in sorted(stated, key=str)})
+            if len(targets) > 1 and not self.tokenizer.tags:
                 raise UserError(
-                    f"this model has no language tags, so it cannot tell {' from '.join(targets[:2])} as its target; "
-                    "give `cpl init` a corpus with all the directions"
+                    f"this model has no language tags, so it cannot tell {' from '.join(targets[:2])}; {_FOR_TAGS}"
                 )
         return conditions
 
     def brought(self, prompt: Prompt, direction: Direction = UNSTATED) -> Prompt:
         turns = (Turn("user", prompt),) if isinstance(prompt, str) else prompt
-        if not self.tokenizer.tags or turns[0].role == "system":
-            return prompt
-        return Turn("system", self._tags(direction)), *turns
+        if self.tokenizer.tags and turns[0].role != "system":
+            return Turn("system", self._tags(self.direction(direction))), *turns
+        if all(direction):
+            self.direction(direction)
+        return prompt
 
     def _earlier_translations(self, sentence: Sentence) -> str:
-        """They leave the translation itself at least half of the decoder's positions."""
-        preceding = islice(sentence.preceding(), self.settings.target_before)
+        """They leave the translation half of the decoder's positions, and a longer reference as many as it needs."""
+        preceding, most = islice(sentence.preceding(), self.settings.target_before), self.tokenizer.shape.max_positions
         whole = self._last_tokens(segment.ref for segment in preceding if segment.ref)
-        if (kept := self.tokenizer.tail(whole, self.tokenizer.shape.max_positions // 2)) != whole:
+        room = min(most // 2, most - len(self.tokenizer.spans(sentence.ref or "")) - _AROUND_TRANSLATIONS)
+        if (kept := self.tokenizer.tail(whole, max(0, room))) != whole:
             self._warn(sentence)
         return kept.strip()
 
@@ -66,7 +77,8 @@ class TwoSidedPrompter(Prompter):
         settings, turns = self.settings, [Turn("user", sentence.src)]
         if condition == "ctx":  # a part that is empty keeps its separator, which shows where the source is
             before = [Turn("user", self.context(sentence).strip())] * (settings.source_before != 0)
-            before += [Turn("assistant", self._earlier_translations(sentence))] if settings.target_before else []
+            if settings.target_before:
+                before.append(Turn("assistant", self._unshortened._earlier_translations(sentence)))
             following = " ".join(segment.src for segment in islice(sentence.following(), settings.source_after))
             turns = before + turns + [Turn("user", following)] * bool(settings.source_after)
         if not self.tokenizer.shape.like_t5:
@@ -104,10 +116,10 @@ class TwoSidedPrompter(Prompter):
         """One that is too long loses its earliest context, then what follows. The source itself is never cut."""
         prompter, prompt = self, self._whole(sentence, condition, variant)
         while condition == "ctx" and (excess := self._excess(prompt)):
+            self._warn(sentence)
             if (shorter := prompter._shorter(sentence, excess)) is None:
                 return self._whole(sentence, "sent", variant)  # even the separators are too many
-            self._warn(sentence)
-            prompter, shorter._has_warned = shorter, True
+            prompter, shorter._unshortened = shorter, self
             prompt = prompter._whole(sentence, condition, variant)
         return prompt
 

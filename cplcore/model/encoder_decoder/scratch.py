@@ -87,6 +87,10 @@ def write_untrained(folder: Path, sentences: Sequence[Sentence], settings: Scrat
     if is_mix and not all(map(all, names)):
         raise UserError("some rows name no direction and others do; give every corpus its languages")
     tags = sorted({new_tag(str(language)) for direction in names for language in direction}) if is_mix else []
+    told_as: dict[tuple[str, ...], str] = {}
+    for direction, name in names.items() if is_mix else ():
+        if (other := told_as.setdefault(tuple(new_tag(str(language)) for language in direction), name)) != name:
+            raise UserError(f"{other} and {name} would get the same language tags; make a model for each")
     texts = list(dict.fromkeys(text for sentence in sentences for text in (sentence.src, sentence.ref) if text))
     with TemporaryDirectory() as small_files, torch.random.fork_rng([]):
         pieces = write_vocabulary(Path(small_files), texts, tags, settings.vocab_size)

@@ -101,7 +101,8 @@ class Sight(NamedTuple):
         # A lane that has ended idles on, maybe beyond the last position.
         places = ((block.offsets + len(table) // 2).clamp(0, len(table) - 1) for block in self.blocks)
         biases = (F.embedding(own, table).permute(0, 3, 1, 2) for own in places)
-        masks = (block.mask.to(table.dtype) + bias for block, bias in zip(self.blocks, biases, strict=True))
+        # A GPU's fused attention takes only a mask whose keys are adjacent.
+        masks = (own.mask.to(table.dtype) + bias.contiguous() for own, bias in zip(self.blocks, biases, strict=True))
         return self._replace(blocks=[own._replace(mask=mask) for own, mask in zip(self.blocks, masks, strict=True)])
 
     def _mixed(self, mix: Callable[[_Block], Tensor]) -> Tensor:

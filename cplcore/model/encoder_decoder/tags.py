@@ -23,6 +23,9 @@ sk sl so sq sr ss su sv sw ta th tl tn tr uk ur uz vi wo xh yi yo zh zu
 """
 MBART_TAGS, M2M_TAGS = _MBART_CODES.split(), [f"__{code}__" for code in _M2M_CODES.split()]
 TAG_FORM = re.compile(r"[a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}(-[A-Z][a-z]{3})?__")
+# langcodes merges Twi into Akan, and Dari into Persian, which NLLB keeps apart.
+_OWN_CODES = {"tw": "twi", "twi": "twi", "prs": "prs", "dari": "prs", "fa-af": "prs", "fa_af": "prs"}
+_STANDARD_FORMS = {"ps": "pbt", "no": "nb", "nb": "no"}  # under which another model has the same language
 _NEAREST = 3
 _UNRELATED = 80  # as langcodes measures distance
 
@@ -53,7 +56,12 @@ def _nearest(spelling: str, tags: Collection[str]) -> list[str]:
 @lru_cache(maxsize=4096)
 def find_tag(spelling: str, tags: tuple[str, ...]) -> str:
     known = [tag for tag in tags if find_language(_spelling(tag))]
-    of_language = [tag for tag in known if language_code(_spelling(tag)) == language_code(spelling)]
+    for tag in (tag for tag in known if tag.partition("_")[0] == _OWN_CODES.get(spelling.casefold())):
+        return tag
+    codes = {tag: language_code(_spelling(tag)) for tag in known}
+    of_language = [tag for tag in known if codes[tag] == language_code(spelling)]
+    if not of_language and (standard := _STANDARD_FORMS.get(language_code(spelling), "")) in codes.values():
+        return find_tag(standard, tags)
     in_script = [tag for tag in of_language if language_name(_spelling(tag)) == language_name(spelling)]
     names_no_script = (
         language_name(spelling) == language_name(language_code(spelling)) and not require_language(spelling).script

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from cplcore.corpus.formats.segment import Direction
 from cplcore.model.encoder_decoder.config import EncoderDecoderConfig
 from cplcore.model.encoder_decoder.pieces import PIECE_FILES, blind_to, read_pieces
 from cplcore.model.encoder_decoder.tags import TAG_FORM
+from cplcore.model.source import Notes
 from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens, Turn
 from cplcore.prompts.vocabulary import named_tokens
 from cplcore.runtime.errors import UserError, log
@@ -52,6 +54,9 @@ class TwoSidedTokenizer(ModelTokenizer):
         self.tags = tuple(sorted(piece for piece in self._numbers if TAG_FORM.fullmatch(piece) and not shape.like_t5))
         if raw["model_type"] in _USUAL_CLASSES and not self.tags:
             raise UserError(f"{folder}: the tokenizer's files name no language tags")
+        # Where neither tags nor a request name the languages, the model has those that it was made for.
+        recorded = {} if self.tags or shape.like_t5 else Notes.read(folder).prompting
+        self.only_direction = Direction(*map(recorded.get, Direction._fields))
         specials = {token.content for token in self._original.get_added_tokens_decoder().values() if token.special}
         self._controls = {*specials, *self.tags, *named.values(), *filter(_CONTROL_FORM.fullmatch, self._numbers)}
         self._encoder = blind_to(self._controls, self._original)

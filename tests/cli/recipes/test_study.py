@@ -63,6 +63,8 @@ def test_table_7(cpl, translator, corpus, tmp_path):
     changes = [*SHRUNK, *files(corpus, "sentences", "sentences_valid"), f"mbart.model={translator('mbart')}"]
     changes += ["sentences.max_steps=2", "sentences.batch_size=4", "each.seed=1,2"]
     cpl("run", "study-para2para", set=changes, out=(out := tmp_path / "out"))
-    assert list(scores(out)["systems"]) == ["None", "Transformer-big", "LightConv-big", "mBART25"]
+    assert list(scores(out)["systems"]) == [
+        f"{name} (sent)" for name in ("None", "Transformer-big", "LightConv-big", "mBART25")
+    ]
     settings = json.loads((out / "paragraphs-LightConv-big-seed2/run.json").read_text())["settings"]
     assert settings["model"] == str(out / "sentences-LightConv-big/best")

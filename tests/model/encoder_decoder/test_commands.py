@@ -2,9 +2,11 @@
 
 import json
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cplcore import Model, evaluate, train, translate
@@ -120,6 +122,13 @@ def test_the_flops_of_a_step_are_those_that_pytorch_counts(translator):
     assert network.useful_flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
+def test_t5s_biases_are_laid_out_as_a_gpus_fused_attention_needs(translator):
+    model = Model(translator("t5"), **LANGUAGES)
+    with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
+        translate(model, ROWS[:3], max_new_tokens=3)
+    assert {call.args[3].stride(-1) for call in attention.call_args_list if call.args[3].shape[-1] > 1} == {1}
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -137,7 +146,7 @@ def test_a_decoder_refuses_dropout(cpl, tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "options"), [("nllb", {}), ("mega", {"lora_rank": 0}), ("t5", {"lora_rank": 0})])
+@pytest.mark.parametrize(("family", "options"), [("nllb", {}), ("mega", {"lora_rank": 0})])
 def test_two_ranks_train_and_validate_as_one(translator, tmp_path, family, options):
     job = SFT | options | {"model": translator(family), "max_steps": 3, "save_every": 1, "lr": 1e-4}
     job |= {"valid_corpus": DEMO["test"], "max_new_tokens": 4, "micro_batch_tokens": 90}

@@ -20,7 +20,7 @@ from tests.model.encoder_decoder.equations import read_equations
 from tests.tiny_models import DEMO
 
 VOCABULARY, POSITIONS, START = 400, 40, 1
-STOPS = range(0, VOCABULARY, 6)
+STOPS = range(0, VOCABULARY, 5)
 # At a width of 64, LightConv has one head, and MEGA's queries have as many numbers as a channel has averages.
 WIDTH = 128
 LAYERS = {"mega": 2, "lightconv-base": 4}  # the fourth has the widest window, of 31

@@ -76,3 +76,9 @@ def test_bad_input_is_refused_and_nothing_is_lost(cpl, tmp_path):
     cpl("init", **JOB, out=out)
     (out / "notes.txt").write_text("mine")
     assert "already holds notes.txt" in cpl.fails("init", **JOB, out=out)
+
+
+def test_two_varieties_that_would_share_a_tag_are_refused(cpl, tmp_path):
+    rows = [row | {"src_lang": "en", "tgt_lang": own} for own in ("pt-BR", "pt-PT") for row in read_jsonl(DEMO["test"])]
+    message = cpl.fails("init", **SMALL, data=write_jsonl(tmp_path / "a.jsonl", rows), out=tmp_path / "out")
+    assert "en-pt_BR and en-pt_PT would get the same language tags" in message

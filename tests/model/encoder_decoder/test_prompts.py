@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore import Model, UserError, read_corpus, translate
+from cplcore import Model, Translator, UserError, build_prompt, read_corpus, train, translate
 from cplcore.model.encoder_decoder.tags import M2M_TAGS, MBART_TAGS, find_tag
 from cplcore.model.encoder_decoder.tokenizer import two_sides
 from tests.commands import write_jsonl
@@ -102,7 +102,7 @@ def test_a_separator_joins_the_context_and_only_the_sentence_is_scored(translato
 def test_the_decoder_goes_on_from_its_own_last_translation(translator):
     family, window = "mbart50", {"source_before": 0, "target_before": 1}
     model, oracle = Model(translator(family), **LANGUAGES, **window), TwoSidedOracle(translator(family), family)
-    ours, earlier = translate(model, ROWS[:3], max_new_tokens=5), ""
+    ours, earlier = translate(model, ROWS[:3], condition="ctx", max_new_tokens=5), ""
     for row, own in zip(ROWS, ours, strict=False):
         start = torch.tensor([[2, *oracle.tokenizer(text_target=earlier)["input_ids"]]])
         how = {"decoder_input_ids": start, "max_new_tokens": 5, "forced_eos_token_id": None}
@@ -123,6 +123,13 @@ def test_the_decoder_goes_on_from_its_own_last_translation(translator):
         ("ar", ["ary_Arab", "arb_Latn", "arb_Arab"], "arb_Arab"),
         ("ace_Arab", ["ace_Latn", "ace_Arab"], "ace_Arab"),
         ("nb", ["nno_Latn", "nob_Latn"], "nob_Latn"),
+        ("no", ["nno_Latn", "nob_Latn"], "nob_Latn"),
+        ("nb", M2M_TAGS, "__no__"),
+        ("Pashto", ["pes_Arab", "pbt_Arab"], "pbt_Arab"),
+        ("tw", ["aka_Latn", "twi_Latn"], "twi_Latn"),
+        ("ak", ["aka_Latn", "twi_Latn"], "aka_Latn"),
+        ("Dari", ["pes_Arab", "prs_Arab"], "prs_Arab"),
+        ("fa", ["pes_Arab", "prs_Arab"], "pes_Arab"),
     ],
 )
 def test_a_language_finds_its_tag(spelling, tags, tag):
@@ -158,7 +165,7 @@ def test_a_long_prompt_loses_context_and_never_the_source(short, lengths, after,
 def test_a_shortened_context_is_told_and_a_source_too_long_is_refused(cpl, short, tmp_path):
     rows = [{"doc": "a", "src": " ".join(["le"] * length), "ref": "la"} for length in (40, 40, 47)]
     job = {"model": short, **LANGUAGES, "data": write_jsonl(tmp_path / "a.jsonl", rows[:2])}
-    printed = cpl("translate", **job, out=tmp_path / "out.txt").err
+    printed = cpl("translate", **job, condition="ctx", out=tmp_path / "out.txt").err
     assert printed.count("context is shortened") == 1 and "48 positions, first in sentence a#1" in printed
     write_jsonl(job["data"], rows)
     assert "sentence a#2 has 49 tokens; the model has 48" in cpl.fails("translate", **job, out=tmp_path / "long.txt")
@@ -173,7 +180,56 @@ def test_t5_takes_a_users_wording(translator, tmp_path):
     assert Model(translator("t5"), **LANGUAGES).prompter.prompt(SENTENCES[1], "sent") == REQUEST + ROWS[1]["src"]
 
 
-def test_a_model_without_tags_cannot_be_asked_for_two_targets(translator):
-    rows = [ROWS[0] | {"src_lang": "en", "tgt_lang": target} for target in ("fr", "de")]
-    with pytest.raises(UserError, match="cannot tell French from German"):
-        translate(Model(translator("transformer-base")), rows)
+@pytest.mark.parametrize(("source", "target"), [("en", "de"), ("fr", "en")])
+def test_a_model_without_tags_has_only_its_own_direction(translator, source, target):
+    languages, refusal = {"src_lang": source, "tgt_lang": target}, "translates only English into French"
+    with pytest.raises(UserError, match=refusal):
+        Translator(translator("transformer-base"), **languages)
+    with pytest.raises(UserError, match=refusal):
+        translate(Model(translator("transformer-base")), [ROWS[0] | LANGUAGES, ROWS[0] | languages])
+    with pytest.raises(UserError, match=refusal):
+        pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+        train(Model(translator("transformer-base")), [pair | languages], objective="cpo")
+
+
+def test_context_is_the_default_only_once_the_model_has_learned_it(cpl, translator, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", ROWS[:4])
+
+    def translated(model, **options):
+        job = {"model": model, "data": data, **LANGUAGES, "max_new_tokens": 5, "out": tmp_path / "out.txt"}
+        return "not trained this model with context" in cpl("translate", **job, **options).err, job["out"].read_text()
+
+    base = translator("nllb")
+    (_, alone), (warned, in_context) = (translated(base, condition=own) for own in ("sent", "ctx"))
+    assert warned and alone != in_context and translated(base) == (True, alone)
+    sft = {"objective": "sft", "model": base, "data": data, **LANGUAGES, "max_steps": 1, "lr": 1e-9}
+    cpl("train", **sft, condition="sent", out=tmp_path / "sent")
+    assert translated(base, adapter=tmp_path / "sent/adapter") == (True, alone)
+    cpl("train", **sft, out=tmp_path / "both")
+    cpl("train", **sft, condition="sent", adapter=tmp_path / "both/adapter", out=tmp_path / "more")
+    cpl("export", model=base, adapter=tmp_path / "more/adapter", out=tmp_path / "export")
+    assert translated(tmp_path / "export") == (False, in_context)
+
+
+def test_each_side_loses_only_the_context_that_it_has_no_room_for(short):
+    def lengths(source, reference):
+        rows = [
+            {"doc": "a", "src": " ".join(["le"] * a), "ref": " ".join(["la"] * b)}
+            for a, b in ((20, 20), (source, reference))
+        ]
+        return list(map(len, sides(Model(short, **LANGUAGES, target_before=1), read_corpus(rows, **LANGUAGES)[1])))
+
+    assert lengths(40, 1) == [48, 2 + 20 + 1]
+    assert lengths(1, 40) == [24, 48 - 40 - 1]
+
+
+def test_a_validation_source_that_is_too_long_is_refused_before_training(cpl, short, tmp_path):
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", [{"doc": "a", "src": " ".join(["le"] * 47), "ref": "la"}])
+    job = {"objective": "sft", "model": short, **LANGUAGES, "data": write_jsonl(tmp_path / "a.jsonl", ROWS)}
+    assert "the model has 48" in cpl.fails("train", **job, valid_corpus=held_out, out=tmp_path / "out")
+    assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_there_are_no_chat_messages_to_serve(translator):
+    with pytest.raises(UserError, match="takes no chat messages"):
+        build_prompt(Model(translator("nllb"), **LANGUAGES), "Hello")
