@@ -1,5 +1,6 @@
 """The `cpl` command. Only this package parses options, opens process groups and takes locks."""
 
+import io
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ def exit_status(work: Callable[[], object]) -> int:
     """Do a process's work, and turn its errors into one line."""
     die_with_recipe()
     log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack the tables' ±
     try:
         work()
     except UserError as error:

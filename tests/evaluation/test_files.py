@@ -144,10 +144,8 @@ def test_bad_options(cpl, files, tmp_path, changes, cause):
 def test_a_metric_that_reads_the_outputs_alone_needs_no_other_file(cpl, tmp_path):
     script = ["def short(sources, outputs, references): return [len(own) < 4 for own in outputs]"]
     metric = write_text(tmp_path / "own.py", [*script, "short.needs_reference = False"])
-    old, new = (
-        write_text(tmp_path / "old", ["un", "deux", "", "trois"]),
-        write_text(tmp_path / "new", ["1", "", "", "3"]),
-    )
+    old = write_text(tmp_path / "old", ["un", "deux", "", "trois"])
+    new = write_text(tmp_path / "new", ["1", "", "", "3"])
     printed = cpl("eval", hyp=[old, new], metrics=f"{metric}:short", out=tmp_path / "out")
     found = [figure["score"] for own in scores_in(tmp_path / "out")["systems"].values() for figure in own.values()]
     assert found == pytest.approx([100 / 3, 100]) and "2 documents" in printed.out
@@ -156,6 +154,11 @@ def test_a_metric_that_reads_the_outputs_alone_needs_no_other_file(cpl, tmp_path
 def test_bleu_and_chrf_do_not_import_pytorch(files, tmp_path):
     options = {"hyp": files[1]["hyp"], "ref": files[1]["ref"], "tgt_lang": "fr", "out": tmp_path}
     assert "Scores" in finish(start("eval", prelude="import sys; sys.modules['torch'] = None", **options))
+
+
+def test_the_tables_print_in_an_ascii_locale(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "\\xb1" in finish(start("eval", hyp=files[1]["hyp"], ref=files[1]["ref"], tgt_lang="fr", out=tmp_path))
 
 
 def test_a_metric_gets_whole_documents_and_may_be_undefined(cpl, tmp_path, monkeypatch):
