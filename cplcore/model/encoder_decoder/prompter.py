@@ -36,10 +36,10 @@ class TwoSidedPrompter(Prompter):
 
     def direction(self, own: Direction = UNSTATED) -> Direction:
         """Refuses one that the model cannot be told."""
-        direction = super().direction(own)
+        direction, only = super().direction(own), self.tokenizer.only_direction
         if self.tokenizer.tags:
             self._tags(direction)
-        elif all(only := self.tokenizer.only_direction) and not all(map(same_language, only, direction)):
+        elif all(only) and not all(map(same_language, map(str, only), map(str, direction))):
             has, asked = (" into ".join(language_name(str(side)) for side in sides) for sides in (only, direction))
             raise UserError(f"this model has no language tags, and translates only {has}, not {asked}; {_FOR_TAGS}")
         return direction
