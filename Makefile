@@ -36,7 +36,7 @@ peers: .venv-peers/.installed
 	touch $@
 
 demo: install
-	$(BIN)/cpl run demo --out runs/demo
+	$(BIN)/cpl run quickstart --out runs/demo
 
 test: dev
 	$(PYTEST) -m 'not slow and not peers'

@@ -172,7 +172,7 @@ class ExportOptions(ModelFiles):
 class RunOptions(Settings):
     """Take a recipe through all its stages and write the report. Finished stages are skipped."""
 
-    recipe: str = option(..., "a TOML file, or a shipped recipe's name: demo, cpl-paper, context-study, ...")
+    recipe: str = option(..., "a TOML file, or a shipped recipe's name: quickstart, cpl-paper, context-study, ...")
     out: File = option(..., "folder for every stage's output and log, and the report")
     set: list[str] = option(
         [], "change the recipe: KEY=VALUE in [common], STAGE.KEY=VALUE, files.NAME=PATH, each.AXIS=A,B"

@@ -265,6 +265,15 @@ def test_the_recipe_of_rounds_with_another_loss(cpl, tiny, tmp_path, corpus_url)
 
 
 @pytest.mark.slow
+def test_the_quickstart_makes_a_real_model_better_on_sentences_that_it_has_not_seen(cpl, tmp_path):
+    cpl("run", "quickstart", out=tmp_path)
+    assert not any(json.loads((tmp_path / "split/run.json").read_text())["leaks"].values())
+    differences = json.loads((tmp_path / "scores.json").read_text())["differences"]
+    gains = [own["metrics"]["chrf"] for name, own in differences.items() if "base" not in name]
+    assert len(gains) == 4 and all(own["verdict"] == "better" and own["difference"] > 25 for own in gains)
+
+
+@pytest.mark.slow
 def test_the_low_resource_recipe(cpl, tiny, tmp_path):
     files = {"target_text": "ref", "source_text": "src"} | {
         f"{p}_{s}": s for p in ("train", "valid", "test") for s in ("src", "ref")
