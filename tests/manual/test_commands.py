@@ -1,4 +1,7 @@
-"""Every code block of the manual runs, in a folder where tiny models and corpora have the names that it uses."""
+"""Every code block of the manual runs, in a folder where tiny models and corpora have the names that it uses.
+
+Only t5-small is the real one.
+"""
 
 import argparse
 import gzip
@@ -37,6 +40,7 @@ SHRUNK = {
     "eval": "--max-new-tokens 6",
     "translate": "--max-new-tokens 6",
     "corpus": "--sft-sentences 8 --preference-docs 2 --test-docs 2",
+    "init": "--width 64 --layers 1 --vocab-size 400",
     "run": "--dry-run",  # tests/cli/recipes runs the stages
 }
 PAPERS_LANGUAGES = ["eng_Latn", "deu_Latn", "spa_Latn", "fra_Latn", "ita_Latn", "nld_Latn", "rus_Cyrl"]
@@ -56,6 +60,9 @@ def write_corpora(folder):
     (folder / "corpus.de").write_text(text("{ref}", documents))
     (folder / "corpus.fr").write_text(text("{ref} !", documents))
     shutil.copy(DEMO["test"], folder / "held-out.jsonl")
+    (folder / "runs/demo/split").mkdir(parents=True)
+    for name in ("sft", "preference"):
+        write_jsonl(folder / f"runs/demo/split/{name}.jsonl", rows[:4])
     (folder / "book.en").write_text(text("{src}", documents[:2]))
     (folder / "news-commentary-v18.de-en.tsv.gz").write_bytes(gzip.compress(text("{ref}\t{src}", documents).encode()))
     for name, key in {"test.en": "src", "test.de": "ref", "test.docs": "doc", "old.de": "src", "new.de": "ref"}.items():
