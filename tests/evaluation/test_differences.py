@@ -173,7 +173,7 @@ def test_two_models_folders_compare_as_they_did_in_their_recipe(cpl, stored, tmp
     [
         ("--hyp recipe/eval-sft recipe/eval-base --baseline eval-sfft", "did you mean 'eval-sft'"),
         ("--hyp recipe/eval-sft recipe", "recipe/eval-base is one"),
-        ("--hyp recipe/eval-sft recipe/typo", "to score recipe/typo"),
+        ("--hyp recipe/eval-sft recipe/typo", "recipe/typo: No such file"),
         ("--hyp recipe/eval-sft other", "different test sets"),
         ("--hyp recipe/eval-sft --data other.jsonl --metrics chrf", "segment 1 has the source"),
         ("--hyp recipe/eval-sft recipe/eval-base --metrics bleu,chrf", "with --metrics, give --data"),
