@@ -70,9 +70,8 @@ def write_corpora(folder):
     back = [row | {"src": row["ref"], "ref": row["src"], "lp": "de-en"} for row in rows]
     write_jsonl(folder / "chat.jsonl", [back[n] if n % 2 else row | {"lp": "en-de"} for n, row in enumerate(rows)])
     write_text(folder / "chat.txt", [row["ref"] for row in rows])
-    for name in ("src.eng", "ref.fra"):
-        write_text(folder / f"ntrex/newstest2019-{name}.txt", [row[name[:3]] for row in rows])
-    write_text(folder / "ntrex/DOCUMENT_IDS.tsv", [row["doc"] for row in rows])
+    for name in ("train", "dev"):
+        write_jsonl(folder / f"{name}.jsonl", rows)
     sources, targets = ["A lamp.", "It is on."], {"correct": ["Une lampe.", "Elle"], "incorrect": ["Une lampe.", "Il"]}
     (folder / "anaphora.json").write_text(json.dumps({"1": {"src": sources, "trg": [targets]}}))
     (folder / "lexical-choice.json").write_text(json.dumps({"1": {"examples": [{"src": sources, "trg": targets}]}}))
@@ -167,8 +166,7 @@ def workplace(tiny, tmp_path, monkeypatch):
     write_tiny_comet(folder / "Unbabel/wmt22-cometkiwi-da", "kiwi")
     write_simcse(folder / "princeton-nlp/sup-simcse-roberta-base")
     write_tiny_nllb(folder / "facebook/nllb-200-distilled-600M", PAPERS_LANGUAGES)
-    for name in ("ntrex", "bin"):
-        (folder / name).mkdir()
+    (folder / "bin").mkdir()
     (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
     write_corpora(folder)
     for name, script in SLURM.items():
