@@ -1,7 +1,7 @@
 """Float32 products on a CPU, through oneDNN where PyTorch's default library is slow.
 
-That library, MKL, leaves AVX-512 unused on AMD's processors, and so reaches under half of oneDNN's speed on those that
-have it. Elsewhere the two are about level. The processor decides, never a timing: the two round differently, and a
+That library, MKL, leaves AVX-512 unused on AMD's processors, and so is slower than oneDNN on those that have it.
+Elsewhere the two are about level. The processor decides, never a timing: the two round differently, and a
 resumed run must repeat its bits.
 """
 
