@@ -22,6 +22,7 @@ class StageLog(io.TextIOBase):
         self.path, self.terminal = path, sys.stderr
         self.warnings, self.last_error, self.is_done = 0, "", False
         self._line = ""
+        self._keep("")  # so that it can be followed as soon as it is named
 
     def isatty(self) -> bool:
         return self.terminal.isatty()

@@ -13,6 +13,7 @@ import pytest
 from cplcore.cli.recipes.background import published_figures
 from cplcore.cli.recipes.recipe import read_stages
 from cplcore.cli.recipes.recipe_file import SHIPPED, read_recipe_file
+from cplcore.cli.recipes.stage_log import StageLog
 from tests.commands import finish, read_jsonl, start, write_jsonl
 from tests.evaluation.metrics.test_alti import write_tiny_nllb
 from tests.evaluation.metrics.test_coherence import write_simcse
@@ -79,6 +80,13 @@ def test_a_stage_shows_its_progress_and_keeps_the_rest_in_its_log(cpl, demo, ran
     training, sampling = (path.read_bytes().decode() for path in logs)
     assert "finished after step 3" in training and training.count("train:") == 1 and "\r" not in training
     assert "hit the length cap" in sampling and "pairs from 16 sentences" in sampling and "pairs" not in printed.out
+
+
+def test_a_log_is_there_before_its_first_line_and_keeps_an_earlier_runs(tmp_path):
+    log = StageLog(tmp_path / "sft.log")
+    assert log.path.read_text() == ""
+    log.write("step 1\n")
+    assert StageLog(log.path).path.read_text() == "step 1\n"
 
 
 def test_only_takes_the_stages_that_are_needed(tmp_path):
