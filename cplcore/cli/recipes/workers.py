@@ -24,7 +24,7 @@ from cplcore.runtime.keeping import keeping_loaded
 from cplcore.runtime.progress import refresh_seconds
 from cplcore.runtime.signals import on_signals
 
-_PARALLEL_COMMANDS = ("train", "sample", "eval")
+_PARALLEL_COMMANDS = ("train", "sample", "rounds", "eval")
 
 
 class _Needs(NamedTuple):

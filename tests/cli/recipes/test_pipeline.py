@@ -258,10 +258,12 @@ def test_the_fast_recipe_keeps_its_window_through_every_stage(cpl, tiny, tmp_pat
     assert [own["shuffle"] for own in settings[:2]] == ["runs"] * 2
 
 
-def test_the_recipe_of_rounds_with_another_loss(cpl, tiny, tmp_path, corpus_url):
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_recipe_of_rounds_with_another_loss(cpl, tiny, tmp_path, corpus_url, ranks):
     out, changes = tmp_path / "out", [*shrunk(tiny, corpus_url[0]), "max_steps=1", "metric=chrf", 'metrics=["chrf"]']
     changes += ["split.validation_docs=1", "rounds.valid_metric=chrf", "rounds=2", "loss=simpo"]
-    cpl("run", "cpl-rounds", set=changes, out=out)
+    cpl("run", "cpl-rounds", set=changes, out=out, ranks=ranks)
+    assert ("rank 0 of 2" in (out / "rounds.log").read_text()) == bool(ranks)
     assert json.loads((out / "rounds/round-2/train/run.json").read_text())["settings"]["loss"] == "simpo"
     page = (out / "report.html").read_text()
     assert len(scores(out)) == 4 and "Validation of rounds" in page and "rounds 2: log-probability" in page
