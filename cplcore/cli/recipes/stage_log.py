@@ -22,6 +22,8 @@ class StageLog(io.TextIOBase):
         self.path, self.terminal = path, sys.stderr
         self.warnings, self.last_error, self.is_done = 0, "", False
         self._line = ""
+        with naming_write_errors(path):
+            path.parent.mkdir(exist_ok=True)  # a direction's first stage has no folder yet
         self._keep("")  # so that it can be followed as soon as it is named
 
     def isatty(self) -> bool:

@@ -83,7 +83,7 @@ def test_a_stage_shows_its_progress_and_keeps_the_rest_in_its_log(cpl, demo, ran
 
 
 def test_a_log_is_there_before_its_first_line_and_keeps_an_earlier_runs(tmp_path):
-    log = StageLog(tmp_path / "sft.log")
+    log = StageLog(tmp_path / "en-de/sft.log")
     assert log.path.read_text() == ""
     log.write("step 1\n")
     assert StageLog(log.path).path.read_text() == "step 1\n"
