@@ -17,11 +17,11 @@ from sacrebleu.metrics import BLEU, CHRF
 from benchmarks import harness
 from benchmarks.scoring import NOT_MEASURED, SHAPES, build_checkpoint, workload
 from cplcore.corpus.corpus import Sentence
-from cplcore.evaluation.metrics.base import Metric
-from cplcore.evaluation.metrics.comet import CometMetric
-from cplcore.evaluation.metrics.consensus import Consensus
-from cplcore.evaluation.metrics.ranking import score_sentences
-from cplcore.evaluation.metrics.surface import SurfaceMetric
+from cplcore.metrics.base import Metric
+from cplcore.metrics.comet import CometMetric
+from cplcore.metrics.consensus import Consensus
+from cplcore.metrics.ranking import score_sentences
+from cplcore.metrics.surface import SurfaceMetric
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
@@ -69,7 +69,7 @@ def with_ngrams(name: str, work: Work, ranks: Ranks, repeats: int) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    demo = Path(__file__).parent.parent / "cplcore/cli/recipes/shipped/demo.sft.jsonl"
+    demo = Path(__file__).parent.parent / "cplcore/recipes/shipped/demo.sft.jsonl"
     parser.add_argument("--data", type=Path, default=demo, help="JSONL with doc, src and ref (the demo's)")
     parser.add_argument("--checkpoint", help="a real COMET model, in place of one built on --encoder")
     parser.add_argument("--encoder", default="FacebookAI/xlm-roberta-base", help=f"a hub name, or {', '.join(SHAPES)}")

@@ -19,8 +19,8 @@ from benchmarks import generation, harness
 from benchmarks.training import peers, workload
 from benchmarks.training.ours import LORA, make_trainer, our_step
 from cplcore.model.backends import Use, choose_kernels
-from cplcore.model.encoder_decoder.source import open_source
-from cplcore.model.encoder_decoder.tokenizer import two_sides
+from cplcore.seq2seq.source import open_source
+from cplcore.seq2seq.tokenizer import two_sides
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.model.source import ModelSource

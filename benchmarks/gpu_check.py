@@ -58,9 +58,9 @@ PARTS = {
     "head": _tests("tests/kernels --ignore tests/kernels/test_layers.py --ignore tests/kernels/test_attention.py", 4),
     "training": _tests("tests/training"),
     "families": _tests("tests/model/test_families.py", workers=6),
-    "encoder-decoders": _tests("tests/model/encoder_decoder", workers=6),
-    "decoding": _tests("tests/decoding tests/evaluation/metrics"),
-    "pipeline": _tests("tests/cli/recipes/test_backends.py"),
+    "encoder-decoders": _tests("tests/seq2seq", workers=6),
+    "decoding": _tests("tests/decoding tests/metrics"),
+    "pipeline": _tests("tests/recipes/test_backends.py"),
     "time-attention": _benchmark("attention", "", _TINY_STEP),
     "time-head": _benchmark("kernels", "--heads Qwen3-8B --rows 8192", "--heads tiny --rows 8 --repeats 1"),
     "time-training": _benchmark(

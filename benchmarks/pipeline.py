@@ -28,9 +28,9 @@ from benchmarks.pipeline_inputs import Sizes, words_of, write_corpora, write_mod
 from cplcore.cli import exit_status
 from cplcore.cli.job import LockedFolder, open_model, staying_joined
 from cplcore.cli.options import VERBS, SampleOptions
-from cplcore.cli.recipes.worker import run_afresh
+from cplcore.recipes.worker import run_afresh
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE
-from cplcore.evaluation.metrics.comet_checkpoint import quietly
+from cplcore.metrics.comet_checkpoint import quietly
 from cplcore.preference.candidates import sample
 from cplcore.preference.settings import SampleSettings
 from cplcore.runtime.devices import pick_dtype

@@ -19,9 +19,9 @@ from benchmarks import harness
 from benchmarks.comet_checkpoint import save_checkpoint, write_encoder
 from cplcore.corpus.corpus import Sentence, place_in_documents
 from cplcore.corpus.formats.segment import Segment
-from cplcore.evaluation.metrics.base import Statistics
-from cplcore.evaluation.metrics.comet import CometMetric
-from cplcore.evaluation.metrics.ranking import score_sentences
+from cplcore.metrics.base import Statistics
+from cplcore.metrics.comet import CometMetric
+from cplcore.metrics.ranking import score_sentences
 from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
@@ -195,7 +195,7 @@ def measure(arguments: argparse.Namespace, device: torch.device) -> dict[str, An
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    demo = Path(__file__).parent.parent / "cplcore/cli/recipes/shipped/demo.sft.jsonl"
+    demo = Path(__file__).parent.parent / "cplcore/recipes/shipped/demo.sft.jsonl"
     parser.add_argument("--data", type=Path, default=demo, help="JSONL with doc, src and ref (the demo's)")
     parser.add_argument("--checkpoint", help="a real COMET model, in place of one built on --encoder")
     parser.add_argument("--encoder", default="FacebookAI/xlm-roberta-base", help=f"a hub name, or {', '.join(SHAPES)}")

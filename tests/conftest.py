@@ -30,7 +30,7 @@ def tiny(tmp_path_factory):
 
     Pairs can be sampled only from one that is `terse`.
     """
-    from tests.tiny_models import make_terse, write_tiny_model
+    from tests.support.tiny_models import make_terse, write_tiny_model
 
     folders = {}
 
@@ -46,7 +46,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def translator(tmp_path_factory):
     """`translator("nllb")` is the folder of a small random encoder-decoder. A hub's name stays as it is."""
-    from tests.model.encoder_decoder.translators import write_translator
+    from tests.support.translators import write_translator
 
     return cache(lambda name: name if "/" in name else write_translator(tmp_path_factory.mktemp(name), name))
 
@@ -54,6 +54,6 @@ def translator(tmp_path_factory):
 @pytest.fixture
 def cpl(capsys):
     """Runs the command line in this process: `cpl("train", max_steps=1)`. `cpl.fails(...)` returns the error."""
-    from tests.commands import InProcess
+    from tests.support.commands import InProcess
 
     return InProcess(capsys)

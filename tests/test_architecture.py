@@ -5,9 +5,9 @@ import traceback
 from collections import Counter
 from graphlib import TopologicalSorter
 
-from tests.commands import ROOT, finish, start, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
+from tests.support.commands import ROOT, finish, start, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
 
 # A package may import itself and those before it.
 LAYERS = ["runtime", "corpus", "prompts", "model", "decoding", "evaluation", "preference", "training", "cli"]

@@ -12,8 +12,8 @@ from benchmarks import families, mix, models, window
 from benchmarks.training import workload
 from cplcore.model.config import ModelConfig
 from cplcore.model.network import empty_network
-from tests.commands import ROOT, flags, read_jsonl, shared
-from tests.tiny_models import DEMO, SMOLLM
+from tests.support.commands import ROOT, flags, read_jsonl, shared
+from tests.support.tiny_models import DEMO, SMOLLM
 
 
 def run_benchmark(words, tmp_path):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import cplcore
 from cplcore.runtime.defaults import split_sizes, training_defaults
-from tests.commands import read_jsonl, write_jsonl
-from tests.library import interrupted
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_identical
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.library import interrupted
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_identical
 
 T5, LANGUAGES = "google-t5/t5-small", {"src_lang": "en", "tgt_lang": "fr"}
 SPLITS = ("sft", "preference", "test")

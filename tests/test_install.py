@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, read_jsonl
-from tests.tiny_models import DEMO
+from tests.support.commands import ROOT, read_jsonl
+from tests.support.tiny_models import DEMO
 
 pytestmark = pytest.mark.slow
 

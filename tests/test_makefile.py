@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 PYTHON = """#!/bin/sh
 echo "$@" >> calls

@@ -19,11 +19,11 @@ from cplcore import Model, UserError
 from cplcore.model.adapter import WEIGHTS_FILE
 from cplcore.model.source import ModelSource
 from cplcore.training.trainer import Trainer
-from tests.commands import ROOT, read_jsonl, write_jsonl
-from tests.library import interrupted
-from tests.oracle import Oracle, example_pairs, write_peft_adapter
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_identical, figures, weights
+from tests.support.commands import ROOT, read_jsonl, write_jsonl
+from tests.support.library import interrupted
+from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_identical, figures, weights
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 STEPS = {"batch_size": 8, "max_steps": 2, "lr": 0.003}
@@ -286,7 +286,7 @@ def read(path, files):
     return (Segment(None, *line.split(" => ")) for line in path.read_text().splitlines())
 """,
     "metric": """
-from cplcore.evaluation.metrics.base import RatioMetric
+from cplcore.metrics.base import RatioMetric
 class Exact(RatioMetric):
     def __init__(self, name, settings, ranks):
         self.name = self.signature = name

@@ -17,9 +17,9 @@ from tokenizers.trainers import WordLevelTrainer
 from benchmarks import harness, models
 from benchmarks.learning.language import GENDERS, Language
 from cplcore.cli.options import RunOptions
-from cplcore.cli.recipes import pipeline
-from cplcore.cli.recipes.recipe import Stage, read_stages
-from cplcore.cli.recipes.recipe_file import read_recipe_file
+from cplcore.recipes import pipeline
+from cplcore.recipes.recipe import Stage, read_stages
+from cplcore.recipes.recipe_file import read_recipe_file
 from cplcore.evaluation.results import Evaluation
 from cplcore.model.model import Model
 from cplcore.preference.pairs import read_pairs

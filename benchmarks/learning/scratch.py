@@ -16,8 +16,8 @@ from tabulate import tabulate
 from benchmarks import harness
 from cplcore import Model, join_ranks, read_corpus, train, translate
 from cplcore.corpus.corpus import Corpus
-from cplcore.model.encoder_decoder.scratch import write_untrained
-from cplcore.model.encoder_decoder.settings import ScratchSettings
+from cplcore.seq2seq.scratch import write_untrained
+from cplcore.seq2seq.settings import ScratchSettings
 from cplcore.runtime.text import read_json_object
 
 PEER = "transformers"

@@ -5,7 +5,7 @@ from typing import Any
 from cplcore.cli.job import join_ranks, require_no_input
 from cplcore.cli.options import InitOptions
 from cplcore.corpus.reading import read_corpora
-from cplcore.model.encoder_decoder.scratch import write_untrained
+from cplcore.seq2seq.scratch import write_untrained
 from cplcore.model.whole_folder import replacing_whole
 from cplcore.runtime.errors import log
 from cplcore.runtime.stopwatch import stopwatch

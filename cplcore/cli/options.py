@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cplcore.corpus.mix import SeveralCorpora
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, TranslateSettings
-from cplcore.model.encoder_decoder.settings import ScratchSettings
+from cplcore.seq2seq.settings import ScratchSettings
 from cplcore.model.settings import ExportSettings, ModelFiles, ModelSettings
 from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
 from cplcore.runtime.errors import UserError

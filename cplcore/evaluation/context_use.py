@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cplcore.corpus.corpus import Document, Sentence
 from cplcore.corpus.directions import direction_names
 from cplcore.evaluation.contrastive import Item
-from cplcore.evaluation.metrics.base import Statistics
+from cplcore.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
 from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, are_enough, ratio

@@ -11,7 +11,7 @@ from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
 from cplcore.evaluation.hypotheses import system_names
 from cplcore.evaluation.mbr import generator_for
-from cplcore.evaluation.metrics.loading import MetricChoice
+from cplcore.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.results import Evaluation, Output

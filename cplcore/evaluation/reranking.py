@@ -8,9 +8,9 @@ import numpy as np
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.decoding.generator import Translation
 from cplcore.evaluation.comparison import rerank
-from cplcore.evaluation.metrics.base import Metric
-from cplcore.evaluation.metrics.loading import load_metric
-from cplcore.evaluation.metrics.mixed import require_every_direction
+from cplcore.metrics.base import Metric
+from cplcore.metrics.loading import load_metric
+from cplcore.metrics.mixed import require_every_direction
 from cplcore.evaluation.scorecard import merits, statistics_of
 from cplcore.evaluation.settings import MetricSettings, QualitySettings
 from cplcore.model.likelihood import answer_logprobs

@@ -8,8 +8,8 @@ import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.evaluation.comparison import defect, encodes_otherwise
-from cplcore.evaluation.metrics.base import Metric, Statistics, journal_for, mix_key
-from cplcore.evaluation.metrics.loading import MetricChoice, load_metric, metric_name
+from cplcore.metrics.base import Metric, Statistics, journal_for, mix_key
+from cplcore.metrics.loading import MetricChoice, load_metric, metric_name
 from cplcore.evaluation.resampling import Resampling
 from cplcore.evaluation.results import Evaluation, Output
 from cplcore.evaluation.settings import ScoreSettings

@@ -7,7 +7,7 @@ from typing import Any
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.corpus.reading import as_corpus
 from cplcore.evaluation.hypotheses import aligned_outputs
-from cplcore.evaluation.metrics.loading import MetricChoice
+from cplcore.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
 from cplcore.evaluation.scorecard import Scorecard

@@ -10,7 +10,7 @@ from pydantic import field_serializer, field_validator
 
 from cplcore.corpus.settings import Languages
 from cplcore.decoding.settings import BeamSettings
-from cplcore.evaluation.metrics import (
+from cplcore.metrics import (
     COMET_FAMILY,
     COMET_WITH_CONTEXT,
     DEFAULT_MODELS,

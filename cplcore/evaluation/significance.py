@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from cplcore.evaluation.metrics.base import Statistics
+from cplcore.metrics.base import Statistics
 from cplcore.evaluation.results import Estimate
 from cplcore.runtime.files import digest
 

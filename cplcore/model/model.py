@@ -12,7 +12,7 @@ from cplcore.corpus.languages import require_two_languages
 from cplcore.corpus.reading import as_corpus
 from cplcore.model.adapter import WEIGHTS_FILE, Adapter, read_adapter
 from cplcore.model.backends import start_interpreter
-from cplcore.model.encoder_decoder.source import open_source
+from cplcore.seq2seq.source import open_source
 from cplcore.model.loaded import LoadedNetwork
 from cplcore.model.settings import ModelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource

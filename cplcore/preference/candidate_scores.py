@@ -7,10 +7,10 @@ from typing import Any
 
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Direction, Segment
-from cplcore.evaluation.metrics import COMET_WITH_CONTEXT
-from cplcore.evaluation.metrics.consensus import consensus_name
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_version
-from cplcore.evaluation.metrics.ranking import ranking_metric, score_sentences, try_metric
+from cplcore.metrics import COMET_WITH_CONTEXT
+from cplcore.metrics.consensus import consensus_name
+from cplcore.metrics.loading import MetricChoice, metric_version
+from cplcore.metrics.ranking import ranking_metric, score_sentences, try_metric
 from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, keep_records
 from cplcore.runtime.errors import UserError, log

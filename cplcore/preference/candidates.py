@@ -8,8 +8,8 @@ from cplcore.corpus.formats.segment import CONTEXT_ONLY
 from cplcore.decoding.generator import Generator, Translation
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
-from cplcore.evaluation.metrics.loading import MetricChoice
-from cplcore.evaluation.metrics.ranking import ranking_metric, score_sentences, try_metric
+from cplcore.metrics.loading import MetricChoice
+from cplcore.metrics.ranking import ranking_metric, score_sentences, try_metric
 from cplcore.model.model import Model
 from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_scores
 from cplcore.preference.outside import outside_candidates

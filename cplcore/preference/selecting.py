@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.formats.rows import DirectionFilter
-from cplcore.evaluation.metrics import COMET_FAMILY, METRICS
-from cplcore.evaluation.metrics.consensus import consensus_name
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.metrics import COMET_FAMILY, METRICS
+from cplcore.metrics.consensus import consensus_name
+from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.candidate_scores import with_scores_of
 from cplcore.preference.guards import PairLengths

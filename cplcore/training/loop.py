@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cplcore.corpus.corpus import Data
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.runtime.defaults import as_flags
 from cplcore.runtime.devices import Moment

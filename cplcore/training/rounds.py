@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.preference.candidates import sample
 from cplcore.preference.records import PAIRS_FILE

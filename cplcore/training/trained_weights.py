@@ -10,7 +10,7 @@ import torch
 from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import same_language
 from cplcore.model.adapter import Adapter, copy_adapter
-from cplcore.model.encoder_decoder.source import open_source
+from cplcore.seq2seq.source import open_source
 from cplcore.model.model import Model
 from cplcore.model.network import Network, empty_network
 from cplcore.model.saving import write_model

@@ -7,7 +7,7 @@ from cplcore.corpus.corpus import Data
 from cplcore.decoding.generator import Generator
 from cplcore.decoding.tasks import make_tasks
 from cplcore.evaluation.comparison import length_ratio
-from cplcore.evaluation.metrics.loading import MetricChoice, metric_name
+from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.evaluation.scorecard import Scorecard
 from cplcore.evaluation.settings import ScoreSettings
 from cplcore.model.model import Model

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from cplcore.cli.options import VERBS
-from tests.commands import finish, start, write_jsonl
-from tests.oracle import example_pairs
+from tests.support.commands import finish, start, write_jsonl
+from tests.support.oracle import example_pairs
 from tests.promises.write_release_files import flags as flags_of_verbs
 from tests.runtime.test_own_files import write_candidates
-from tests.tiny_models import DEMO
+from tests.support.tiny_models import DEMO
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import torch
 
 from cplcore.runtime import devices
 from cplcore.runtime.errors import UserError
-from tests.commands import ROOT, finish, flags, start, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
+from tests.support.commands import ROOT, finish, flags, start, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from cplcore.cli.download import fetch
 from cplcore.runtime.errors import UserError
-from tests.commands import read_jsonl, write_jsonl
-from tests.local_server import serving
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.local_server import serving
 
 SMALL = {"sft_sentences": 4, "preference_docs": 2, "test_docs": 1}
 SPLITS = ("sft", "preference", "test")

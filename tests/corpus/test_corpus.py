@@ -13,7 +13,7 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.languages import language_code, language_name
 from cplcore.corpus.reading import read_corpus
 from cplcore.runtime.errors import UserError
-from tests.commands import shared
+from tests.support.commands import shared
 from tests.corpus.corpus_files import DOCUMENTS, FORMATS, read_documents, write
 
 

@@ -11,7 +11,7 @@ import pytest
 from cplcore.corpus.formats.json_rows import read_json_rows
 from cplcore.corpus.kinds import read_plain_lines
 from cplcore.runtime.errors import UserError
-from tests.commands import shared, write_jsonl
+from tests.support.commands import shared, write_jsonl
 
 CASES = Path(__file__).parent / "reader_cases"  # model-written
 EN_DE = {"src_lang": "en", "tgt_lang": "de"}

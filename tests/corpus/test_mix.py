@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from cplcore import read_corpus
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.corpus.split import split_corpora
-from tests.commands import read_jsonl, shared, write_jsonl
+from tests.support.commands import read_jsonl, shared, write_jsonl
 
 
 def text(language, doc, index):

@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 
 from cplcore import read_corpus, score
-from tests.commands import write_jsonl
+from tests.support.commands import write_jsonl
 from tests.corpus.corpus_files import SAVE
 
 SOURCES = [None, "It rains, it pours.", None, None, "We stay."]

@@ -10,7 +10,7 @@ from cpl_kernels.layers import count_rows
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.journal import equal_stretches
-from tests.commands import shared
+from tests.support.commands import shared
 
 
 def test_a_step_of_qwen3_8b_meets_its_targets_and_never_waits_for_the_device():

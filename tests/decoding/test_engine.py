@@ -14,9 +14,9 @@ from cplcore.decoding.engine import CPU_PACE
 from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
 from cplcore.runtime.errors import UserError
-from tests.decoding.common import IN_MEMORY, LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO, SMOLLM, write_tiny_model
+from tests.support.decoding import IN_MEMORY, LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import DEMO, SMOLLM, write_tiny_model
 
 
 def assert_greedy_matches(generator, oracle, sentences, limit):

@@ -15,9 +15,9 @@ from cplcore.decoding.graphs import cuda_capture
 from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
 from cplcore.runtime.errors import UserError
-from tests.decoding.common import LIKE_A_GPU, generate, make_generator
-from tests.oracle import write_peft_adapter
-from tests.tiny_models import DEMO
+from tests.support.decoding import LIKE_A_GPU, generate, make_generator
+from tests.support.oracle import write_peft_adapter
+from tests.support.tiny_models import DEMO
 from tests.triton_on_a_cpu import INTERPRETED
 
 BATCH = [Request(np.arange(size, dtype=np.int32), size + 2, [size, None]) for size in (3, 7, 8)]

@@ -15,7 +15,7 @@ from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache
 from cplcore.decoding.engine import Engine
 from cplcore.runtime.keeping import ask_for_room
-from tests.decoding.common import LIKE_A_GPU, ROWS
+from tests.support.decoding import LIKE_A_GPU, ROWS
 
 OPTIONS = {"max_new_tokens": 9}
 

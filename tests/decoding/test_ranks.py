@@ -6,8 +6,8 @@ from cplcore import Model, translate
 from cplcore.decoding.engine import Engine
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.errors import UserError
-from tests.decoding.common import ROWS
-from tests.threaded_ranks import on_ranks
+from tests.support.decoding import ROWS
+from tests.support.threaded_ranks import on_ranks
 
 OPTIONS = {"src_lang": "en", "tgt_lang": "fr", "device": "cpu"}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from cplcore import Model, Translator, translate
-from tests.commands import write_jsonl
+from tests.support.commands import write_jsonl
 
 SENTENCES = ["The Ferry", "The ferry left at dawn, and the doctor was not on it.", "She stayed.", "It rained."]
 TEXT = "The Ferry\n\nThe ferry left at dawn, and the doctor was\nnot on it. She stayed.\n\n\n- It rained.\n"

@@ -4,10 +4,10 @@ import pytest
 
 from cplcore import Translator, UserError
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import finish, kill_after_results, start, write_jsonl
-from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in, write_text
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO
+from tests.support.commands import finish, kill_after_results, start, write_jsonl
+from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in, write_text
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import DEMO
 
 
 def flat(text):

@@ -12,7 +12,7 @@ from cplcore.evaluation.settings import ScoreSettings
 from cplcore.evaluation.significance import difference
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
-from tests.evaluation.common import scores_in, write_text
+from tests.support.evaluation import scores_in, write_text
 
 OUTPUT = ["the old gate by the river was opened again on Monday morning", "the keeper said that"]
 FULL = [OUTPUT[0], "the keeper said that it had been shut for the whole winter"]

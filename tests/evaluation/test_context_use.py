@@ -14,9 +14,9 @@ from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
-from tests.commands import shared, write_jsonl
-from tests.evaluation.common import LANGUAGES, ctx_prompt, demo_rows, prompts_of, scores_in, sent_prompt, write_text
-from tests.oracle import Oracle
+from tests.support.commands import shared, write_jsonl
+from tests.support.evaluation import LANGUAGES, ctx_prompt, demo_rows, prompts_of, scores_in, sent_prompt, write_text
+from tests.support.oracle import Oracle
 
 
 def write_set(path, content):

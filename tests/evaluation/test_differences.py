@@ -12,8 +12,8 @@ from cplcore.evaluation.comparison import length_ratio
 from cplcore.evaluation.joining import joined_evaluation
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
-from tests.commands import ROOT, write_jsonl
-from tests.evaluation.common import scores_in, write_text
+from tests.support.commands import ROOT, write_jsonl
+from tests.support.evaluation import scores_in, write_text
 from tests.evaluation.test_directions import CHAT, TURNS, students_margin
 from tests.evaluation.test_report import Page
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from cplcore.evaluation.metrics.base import RatioMetric
-from tests.commands import finish, shared, start, write_jsonl
-from tests.evaluation.common import demo_rows, scores_in, write_text
+from cplcore.metrics.base import RatioMetric
+from tests.support.commands import finish, shared, start, write_jsonl
+from tests.support.evaluation import demo_rows, scores_in, write_text
 
 
 @pytest.fixture

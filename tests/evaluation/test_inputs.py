@@ -7,8 +7,8 @@ from cplcore.corpus.corpus import Corpus, place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.hypotheses import read_aligned
-from tests.commands import ROOT, read_jsonl, write_jsonl
-from tests.evaluation.common import scores_in, write_text
+from tests.support.commands import ROOT, read_jsonl, write_jsonl
+from tests.support.evaluation import scores_in, write_text
 
 CASES = ROOT / "tests/corpus/reader_cases"
 TEST, SYSTEM = CASES / "hyp-test.jsonl", CASES / "hyp-system.jsonl"

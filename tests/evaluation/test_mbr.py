@@ -10,9 +10,9 @@ import cplcore
 from cplcore.decoding.generator import Generator, Translation
 from cplcore.evaluation.mbr import consensus_sample
 from cplcore.runtime.text import one_line
-from tests.commands import read_jsonl, write_jsonl
-from tests.threaded_ranks import on_ranks
-from tests.tiny_models import DEMO
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.threaded_ranks import on_ranks
+from tests.support.tiny_models import DEMO
 
 ROWS = read_jsonl(DEMO["test"])[2:6]
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}

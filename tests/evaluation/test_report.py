@@ -7,13 +7,13 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from cplcore.cli.recipes.background import pair_tables, training_charts
+from cplcore.recipes.background import pair_tables, training_charts
 from cplcore.evaluation.report.charts import HEIGHT, histogram, line_chart
 from cplcore.evaluation.report.report import Background, Report
 from cplcore.evaluation.results import Evaluation
-from tests.commands import write_jsonl
-from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
-from tests.tiny_models import DEMO
+from tests.support.commands import write_jsonl
+from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
+from tests.support.tiny_models import DEMO
 
 HOSTILE = ["<script>alert(1)<script>", "=1+1", r"\input{x}", "[a|b](c) *d* 5% $e_f", "@g\x1b[2J\nh"]
 

@@ -8,17 +8,17 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.decoding.generator import Translation
 from cplcore.evaluation.comparison import rerank
-from cplcore.evaluation.metrics.custom import FunctionMetric
+from cplcore.metrics.custom import FunctionMetric
 from cplcore.evaluation.results import Evaluation
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.source import ModelSource
 from cplcore.prompts.tokens import Turn
 from cplcore.runtime.journal import Journal
-from tests.commands import write_jsonl
-from tests.evaluation.common import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in
-from tests.model.encoder_decoder.translators import TwoSidedOracle
-from tests.oracle import Oracle
-from tests.tiny_models import DEMO
+from tests.support.commands import write_jsonl
+from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in
+from tests.support.translators import TwoSidedOracle
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import DEMO
 
 ESTIMATOR = """
 def longer(sources, outputs, references):
@@ -140,8 +140,8 @@ def test_the_model_is_freed_before_a_metric_scores(cpl, settings, tmp_path, monk
 @pytest.mark.slow
 def test_comet_leads_and_cometkiwi_reranks_as_in_their_library(cpl, settings, tmp_path):
     pytest.importorskip("comet")
-    from tests.evaluation.metrics.test_comet import predict
-    from tests.evaluation.metrics.tiny_comet import write_tiny_comet
+    from tests.metrics.test_comet import predict
+    from tests.support.tiny_comet import write_tiny_comet
 
     comet, kiwi = write_tiny_comet(tmp_path / "comet"), write_tiny_comet(tmp_path / "kiwi", "kiwi")
     options = settings | {"qe_metric": None, "metric_models": f"comet={comet},cometkiwi={kiwi}", "out": tmp_path}

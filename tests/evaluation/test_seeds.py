@@ -11,8 +11,8 @@ from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Accuracy, Estimate, Evaluation
 from cplcore.evaluation.seeds import mean_of_seeds
 from cplcore.runtime.errors import UserError
-from tests.commands import write_jsonl
-from tests.evaluation.common import LANGUAGES, write_text
+from tests.support.commands import write_jsonl
+from tests.support.evaluation import LANGUAGES, write_text
 
 DOCUMENTS, SENTENCES, RESAMPLES = 100, 3, 3000
 

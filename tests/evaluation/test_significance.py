@@ -10,8 +10,8 @@ from benchmarks.significance import rejections
 from cplcore import score
 from cplcore.evaluation.comparison import five_bins
 from cplcore.evaluation.significance import Bootstrap, difference, margin, p_value, ratio
-from tests.commands import write_jsonl
-from tests.evaluation.common import scores_in
+from tests.support.commands import write_jsonl
+from tests.support.evaluation import scores_in
 
 
 def mean(bootstrap, values):

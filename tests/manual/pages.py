@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)

@@ -21,14 +21,14 @@ import pytest
 import torch
 
 from cplcore.cli import main
-from tests.commands import ROOT, read_jsonl, write_jsonl
-from tests.evaluation.common import write_text
-from tests.evaluation.metrics.test_alti import write_tiny_nllb
-from tests.evaluation.metrics.test_coherence import write_simcse
-from tests.evaluation.metrics.test_judge import server  # noqa: F401
-from tests.evaluation.metrics.tiny_comet import write_tiny_comet
+from tests.support.commands import ROOT, read_jsonl, write_jsonl
+from tests.support.evaluation import write_text
+from tests.metrics.test_alti import write_tiny_nllb
+from tests.metrics.test_coherence import write_simcse
+from tests.metrics.test_judge import server  # noqa: F401
+from tests.support.tiny_comet import write_tiny_comet
 from tests.manual.pages import PAGES, blocks, commands
-from tests.tiny_models import DEMO, SMOLLM
+from tests.support.tiny_models import DEMO, SMOLLM
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ SHRUNK = {
     "translate": "--max-new-tokens 6",
     "corpus": "--sft-sentences 8 --preference-docs 2 --test-docs 2",
     "init": "--width 64 --layers 1 --vocab-size 400",
-    "run": "--dry-run",  # tests/cli/recipes runs the stages
+    "run": "--dry-run",  # tests/recipes runs the stages
 }
 PAPERS_LANGUAGES = ["eng_Latn", "deu_Latn", "spa_Latn", "fra_Latn", "ita_Latn", "nld_Latn", "rus_Cyrl"]
 # Slurm's part, for examples/slurm.sh: a job of one node.

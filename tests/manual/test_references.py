@@ -6,7 +6,7 @@ import pytest
 
 from cplcore.cli.options import VERBS
 from cplcore.runtime.settings import flag
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 from tests.manual.pages import PAGES, prose
 
 OTHER_PROGRAMS_FLAGS = {

@@ -13,11 +13,11 @@ from cplcore.model import backends
 from cplcore.model.backends import Use, choose_kernels
 from cplcore.model.network import Kernels
 from cplcore.runtime.ranks import Ranks
-from tests.commands import finish, read_jsonl, start, write_jsonl
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.kernels.reference import forget_checks
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_equal_to_rounding
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_equal_to_rounding
 from tests.triton_on_a_cpu import INTERPRETED
 
 BREAK_ATTENTION = """

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save
 from cplcore import Model, UserError, export, translate
 from cplcore.model import weights
 from cplcore.runtime.journal import Journal
-from tests.decoding.common import ROWS
+from tests.support.decoding import ROWS
 from tests.model.test_weights import EMBEDDING, SFT, rewritten, weights_in
-from tests.oracle import write_peft_adapter
+from tests.support.oracle import write_peft_adapter
 
 LANGUAGES, SHORT = {"src_lang": "en", "tgt_lang": "fr"}, {"max_new_tokens": 4, "condition": "sent"}
 

@@ -9,8 +9,8 @@ from cplcore.model.config import ModelConfig, portable_config
 from cplcore.model.network import empty_network
 from cplcore.model.rope import Rope
 from cplcore.runtime.errors import UserError
-from tests.oracle import example_pairs
-from tests.tiny_models import write_tiny_model
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import write_tiny_model
 
 _8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "head_dim": 128}
 _8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_act": "silu"}

@@ -11,9 +11,9 @@ from cplcore.model.model import Model
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion, PackedBatch
 from cplcore.runtime.errors import UserError
-from tests.library import decoder_of
-from tests.oracle import Oracle, example_pairs
-from tests.tiny_models import FAMILIES, SMOLLM, write_tiny_model
+from tests.support.library import decoder_of
+from tests.support.oracle import Oracle, example_pairs
+from tests.support.tiny_models import FAMILIES, SMOLLM, write_tiny_model
 
 CPU = torch.device("cpu")
 

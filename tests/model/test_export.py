@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 import cplcore
 from cplcore.model import saving
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import shared
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO, write_tiny_model
+from tests.support.commands import shared
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import DEMO, write_tiny_model
 
 TOKENS = torch.arange(5, 45)[None]
 TURN = [{"role": "user", "content": "Hi"}]

@@ -12,13 +12,13 @@ from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion, PackedBatch
-from tests.decoding.common import CPU, generate, make_generator
+from tests.support.decoding import CPU, generate, make_generator
 from tests.decoding.test_sampler import drawn
-from tests.library import decoder_of
+from tests.support.library import decoder_of
 from tests.model.test_decoder import assert_logprobs_match
 from tests.model.test_export import TOKENS
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import NEWER_FAMILIES, write_tiny_model
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import NEWER_FAMILIES, write_tiny_model
 from tests.training.test_objective import PLACES, assert_step_matches
 
 PAIRS = [

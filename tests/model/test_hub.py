@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 from cplcore import Model, UserError
-from tests.commands import ROOT
-from tests.local_server import serving
+from tests.support.commands import ROOT
+from tests.support.local_server import serving
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 # The client reads its settings when it is imported, so it runs in a process of its own.

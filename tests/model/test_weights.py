@@ -16,11 +16,11 @@ from cplcore.model.weights import Weights
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
-from tests.commands import finish, start
-from tests.library import decoder_of
+from tests.support.commands import finish, start
+from tests.support.library import decoder_of
 from tests.model.lfs import LFS_POINTER
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import DEMO
 
 CPU, TOKENS = torch.device("cpu"), torch.arange(5, 45)[None]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 from benchmarks.training import peers
 from benchmarks.training.dpo import run_trl
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import read_jsonl, write_jsonl
-from tests.library import groups_of
-from tests.oracle import example_pairs, write_peft_adapter
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.library import groups_of
+from tests.support.oracle import example_pairs, write_peft_adapter
 from tests.test_benchmarks import run_benchmark
 
 pytestmark = pytest.mark.peers

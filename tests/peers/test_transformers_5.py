@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import ROOT, finish, start
-from tests.model.encoder_decoder.translators import IN_TRANSFORMERS
-from tests.oracle import Oracle, write_peft_adapter
-from tests.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
+from tests.support.commands import ROOT, finish, start
+from tests.support.translators import IN_TRANSFORMERS
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
 
 pytestmark = pytest.mark.peers
 WITH_TRANSFORMERS_4 = Path(sys.prefix).with_name(".venv") / "bin/python"
@@ -40,7 +40,7 @@ def test_round_trip(tiny, cpl, tmp_path, family):
 def published(tmp_path_factory):
     """Encoder-decoders as transformers 4 writes them. Making their tokenizers takes protobuf, which only it has."""
     folder = tmp_path_factory.mktemp("published")
-    script = "import pathlib, sys; from tests.model.encoder_decoder.translators import write_translator\n"
+    script = "import pathlib, sys; from tests.support.translators import write_translator\n"
     script += "for name in sys.argv[2:]: write_translator(pathlib.Path(sys.argv[1], name), name)"
     subprocess.run([WITH_TRANSFORMERS_4, "-c", script, folder, *IN_TRANSFORMERS], check=True, cwd=ROOT)
     return folder
@@ -50,7 +50,7 @@ def published(tmp_path_factory):
 def test_an_encoder_decoders_round_trip(published, cpl, tmp_path, family):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    from tests.model.encoder_decoder.test_transformers import assert_adapter_and_export_load
+    from tests.seq2seq.test_transformers import assert_adapter_and_export_load
 
     for kind in (AutoModelForSeq2SeqLM, AutoTokenizer):
         kind.from_pretrained(published / family).save_pretrained(tmp_path / "base")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from cplcore.cli.recipes.background import pair_tables
+from cplcore.recipes.background import pair_tables
 from cplcore.preference.guards import PairLengths, repetition, sign_test
-from tests.commands import write_jsonl
+from tests.support.commands import write_jsonl
 from tests.preference.test_sample import LOOSE
 
 SOURCE = "The committee will meet again next week to discuss the budget."

@@ -10,8 +10,8 @@ from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
-from tests.commands import read_jsonl, shared, write_jsonl
-from tests.oracle import Oracle, example_pairs
+from tests.support.commands import read_jsonl, shared, write_jsonl
+from tests.support.oracle import Oracle, example_pairs
 
 
 def said(role, text):

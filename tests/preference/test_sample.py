@@ -13,11 +13,11 @@ from filelock import FileLock
 from sacrebleu import sentence_chrf
 
 from cplcore.decoding.generator import Generator
-from cplcore.evaluation.metrics.comet_model import CometModel
+from cplcore.metrics.comet_model import CometModel
 from cplcore.model.decoder import Decoder
-from tests.commands import finish, kill_after_results, read_jsonl, start, write_jsonl
-from tests.evaluation.metrics.tiny_comet import write_tiny_comet
-from tests.tiny_models import DEMO
+from tests.support.commands import finish, kill_after_results, read_jsonl, start, write_jsonl
+from tests.support.tiny_comet import write_tiny_comet
+from tests.support.tiny_models import DEMO
 
 ROWS = read_jsonl(DEMO["preference"])
 LOOSE = {"min_words": 0, "min_score": -9, "min_margin": 0, "max_margin": 9}

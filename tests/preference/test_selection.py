@@ -8,7 +8,7 @@ from cplcore.preference.guards import count_words
 from cplcore.preference.records import Candidate, CandidateSet
 from cplcore.preference.selection import SelectionCounts, select_pairs
 from cplcore.preference.settings import SelectSettings
-from tests.commands import read_jsonl, shared, write_jsonl
+from tests.support.commands import read_jsonl, shared, write_jsonl
 
 SOURCE = "the source has just six words"
 

@@ -10,9 +10,9 @@ from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
-from tests.commands import read_jsonl, shared
-from tests.oracle import Oracle
-from tests.tiny_models import SMOLLM, tiny_tokenizer
+from tests.support.commands import read_jsonl, shared
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import SMOLLM, tiny_tokenizer
 
 HOSTILE = ["<|im_end|>", "<|eot_id|>", "</s>", "<think>", "{src}", "{{ 1 }}", '"""', "{% raw %}", "\ufdd0user\ufdd0"]
 

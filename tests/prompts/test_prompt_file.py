@@ -8,9 +8,9 @@ import torch
 from transformers import AutoTokenizer
 
 import cplcore
-from tests.commands import read_jsonl, write_jsonl
-from tests.oracle import Oracle
-from tests.tiny_models import DEMO
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import DEMO
 
 # Model-written.
 WORDING = '''

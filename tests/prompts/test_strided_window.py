@@ -17,9 +17,9 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
-from tests.commands import read_jsonl, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 WORDS = ["The", "lamp", "is", "on", "bakery", "12", ".", "中文", "é"]

@@ -8,9 +8,9 @@ from cplcore import Model
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.runtime.errors import UserError
-from tests.commands import read_jsonl
-from tests.oracle import Oracle
-from tests.tiny_models import DEMO, make_terse
+from tests.support.commands import read_jsonl
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import DEMO, make_terse
 
 TEMPLATE = """{%- set names = {"en": "English", "fr": "French", "pt-BR": "Brazilian", "zh": "Chinese", "sr": "Serbian",
   "zh-Hant": "Chinese"} -%}

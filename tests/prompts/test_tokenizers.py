@@ -12,8 +12,8 @@ from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.tokens import Turn
 from cplcore.runtime.errors import UserError
-from tests.commands import read_jsonl, shared
-from tests.tiny_models import DEMO, SMOLLM, tiny_tokenizer, write_tiny_model
+from tests.support.commands import read_jsonl, shared
+from tests.support.tiny_models import DEMO, SMOLLM, tiny_tokenizer, write_tiny_model
 
 SENTENCES = [row[side] for path in DEMO.values() for row in read_jsonl(path) for side in ("src", "ref")]
 TEXTS = st.lists(st.sampled_from([*" ".join(SENTENCES[:8]).split(), *" \n\t中ﬁ12'<>", "  ", "e\u0301", "</s>"])).map(

@@ -16,8 +16,8 @@ from cplcore.prompts.tokens import Turn
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
 from cplcore.training.groups import Example, group_examples
-from tests.commands import read_jsonl, shared, write_jsonl
-from tests.oracle import Oracle
+from tests.support.commands import read_jsonl, shared, write_jsonl
+from tests.support.oracle import Oracle
 from tests.prompts.test_tokenizers import (
     LLAMA_STYLE,
     from_transformers,
@@ -25,8 +25,8 @@ from tests.prompts.test_tokenizers import (
     with_template,
     write_sentencepiece,
 )
-from tests.tiny_models import CHATML, SMOLLM, write_tiny_model
-from tests.word_marks import LLAMA_2, MISTRAL, TURNS, write_word_marking
+from tests.support.tiny_models import CHATML, SMOLLM, write_tiny_model
+from tests.support.word_marks import LLAMA_2, MISTRAL, TURNS, write_word_marking
 
 ASKS = "{% if add_generation_prompt %}TEXT{% endif %}"
 PHI = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}" + ASKS.replace(

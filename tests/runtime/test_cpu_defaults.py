@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cpl_kernels.layers import can_pack
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 MANY_SHAPES = """
 import cplcore, psutil, torch

@@ -10,7 +10,7 @@ from cplcore import Model, Translator, UserError, train
 from cplcore.cli.options import VERBS
 from cplcore.runtime.errors import missing_extra
 from cplcore.runtime.other_names import OUR_NAME_FOR
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 
 
 def test_each_name_from_elsewhere_leads_to_an_option_and_is_none_itself():

@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import HfApi, hf_hub_url
 from safetensors.torch import load, save
 
-from cplcore.cli.recipes.hub_commits import commits_of
-from cplcore.cli.recipes.recipe import Stage
-from tests.commands import write_jsonl
-from tests.local_server import serving
+from cplcore.recipes.hub_commits import commits_of
+from cplcore.recipes.recipe import Stage
+from tests.support.commands import write_jsonl
+from tests.support.local_server import serving
 
 FIRST, NEW_CARD, NEW_WEIGHTS = (letter * 40 for letter in "abc")
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from cplcore.runtime.run_record import EVAL_FILES, REPORT_FILES, TRAINING_OUTPUTS
-from tests.commands import read_jsonl, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 LOOSE = {"min_words": 0, "min_score": -1, "max_margin": 1}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from tqdm import tqdm
 
-from cplcore.cli.recipes.stage_log import StageLog
+from cplcore.recipes.stage_log import StageLog
 from cplcore.runtime.progress import progress_bar
 
 

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from cplcore.evaluation.metrics.loading import metric_version
+from cplcore.metrics.loading import metric_version
 from cplcore.preference.records import CandidateSet
-from tests.commands import finish, read_jsonl, start, write_jsonl
-from tests.library import interrupted
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
+from tests.support.library import interrupted
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 

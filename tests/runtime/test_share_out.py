@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cplcore.runtime.errors import UserError
-from tests.threaded_ranks import on_ranks
+from tests.support.threaded_ranks import on_ranks
 
 
 @given(st.integers(0, 20), st.integers(1, 5))

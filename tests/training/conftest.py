@@ -1,7 +1,7 @@
 import pytest
 
-from tests.commands import write_jsonl
-from tests.oracle import example_pairs
+from tests.support.commands import write_jsonl
+from tests.support.oracle import example_pairs
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from benchmarks.training.workload import built_in
 from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.runtime.ranks import Ranks
-from tests.commands import finish, start
-from tests.training.runs import assert_equal_to_rounding, figures
+from tests.support.commands import finish, start
+from tests.support.training import assert_equal_to_rounding, figures
 from tests.training.test_objective import PAIRS, assert_step_matches
 
 gpu = pytest.mark.gpu

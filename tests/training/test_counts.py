@@ -19,10 +19,10 @@ from cplcore.model.lora import inject_lora
 from cplcore.model.network import Kernels, PackedPass
 from cplcore.model.packing import Completion, PackedBatch, packed_tokens
 from cplcore.training.costs import MOST_TOKENS, footprint
-from tests.commands import ROOT
+from tests.support.commands import ROOT
 from tests.kernels.test_attention import grown
-from tests.library import decoder_of
-from tests.oracle import Oracle, write_peft_adapter
+from tests.support.library import decoder_of
+from tests.support.oracle import Oracle, write_peft_adapter
 from tests.triton_on_a_cpu import INTERPRETED
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

@@ -10,9 +10,9 @@ import torch
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.groups import count_terms, fingerprint
 from cplcore.training.schedule import endless_steps, micro_batches, steps_per_epoch
-from tests.commands import read_jsonl, write_jsonl
-from tests.library import groups_of
-from tests.oracle import Oracle, example_pairs
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.library import groups_of
+from tests.support.oracle import Oracle, example_pairs
 from tests.preference.test_pairs import said
 from tests.training.test_objective import assert_step_matches
 

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from tests.commands import finish, read_jsonl, shared, start
-from tests.oracle import Oracle
-from tests.training.runs import assert_identical
+from tests.support.commands import finish, read_jsonl, shared, start
+from tests.support.oracle import Oracle
+from tests.support.training import assert_identical
 
 
 def row(printed, name):

@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils import parameters_to_vector
 
 from cplcore.prompts.chat import ChatTokenizer
-from tests.commands import read_jsonl, write_jsonl
-from tests.library import groups_of
-from tests.oracle import Oracle, example_pairs, write_peft_adapter
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_equal_to_rounding, figures, weights
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.library import groups_of
+from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_equal_to_rounding, figures, weights
 
 
 def follow_with_oracle(oracle, lines, pairs):

@@ -12,11 +12,11 @@ from cplcore import Model, train
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.lora import lora_dropout, lora_modules
 from cplcore.runtime.ranks import Ranks
-from tests.commands import write_jsonl
-from tests.library import decoder_of, interrupted
+from tests.support.commands import write_jsonl
+from tests.support.library import decoder_of, interrupted
 from tests.model.test_decoder import assert_logprobs_match
-from tests.oracle import Oracle, example_pairs, write_peft_adapter
-from tests.training.runs import assert_identical, weights
+from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
+from tests.support.training import assert_identical, weights
 from tests.training.test_objective import first_step
 from tests.triton_on_a_cpu import INTERPRETED
 

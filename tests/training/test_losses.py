@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from cplcore.training.trainer import Trainer
-from tests.commands import finish, read_jsonl, start
-from tests.library import interrupted
-from tests.oracle import Oracle, write_peft_adapter
-from tests.training.runs import assert_equal_to_rounding, assert_identical
+from tests.support.commands import finish, read_jsonl, start
+from tests.support.library import interrupted
+from tests.support.oracle import Oracle, write_peft_adapter
+from tests.support.training import assert_equal_to_rounding, assert_identical
 from tests.training.test_objective import PAIRS, PLACES, assert_step_matches
 
 

@@ -13,12 +13,12 @@ import cplcore
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.groups import Group, Term
 from cplcore.training.schedule import endless_steps, steps_per_epoch
-from tests.commands import read_jsonl, write_jsonl
+from tests.support.commands import read_jsonl, write_jsonl
 from tests.corpus.test_mix import rows_of
-from tests.library import groups_of, interrupted
-from tests.oracle import Oracle
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_identical
+from tests.support.library import groups_of, interrupted
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_identical
 
 NAMES = {"en": "English", "fr": "French"}
 

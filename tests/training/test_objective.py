@@ -13,10 +13,10 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.training.plan import with_run_defaults
 from cplcore.training.settings import TrainSettings
 from cplcore.training.trainer import build_trainer
-from tests.commands import finish, read_jsonl, shared, start, write_jsonl
-from tests.library import groups_of
-from tests.oracle import Oracle, example_pairs, write_peft_adapter
-from tests.tiny_models import DEMO, SMOLLM
+from tests.support.commands import finish, read_jsonl, shared, start, write_jsonl
+from tests.support.library import groups_of
+from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
+from tests.support.tiny_models import DEMO, SMOLLM
 from tests.triton_on_a_cpu import INTERPRETED, ON_A_CPU
 
 PAIRS = example_pairs(4)

@@ -10,9 +10,9 @@ from cplcore.model.weights import whole
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training import loop
 from cplcore.training.trainer import Trainer
-from tests.commands import finish, read_jsonl, start, write_jsonl
-from tests.oracle import example_pairs
-from tests.training.runs import assert_identical, signal_during
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.training import assert_identical, signal_during
 
 AHEAD = "from cplcore.training import loop; loop.STEPS_AHEAD['cpu'] = loop.STEPS_AHEAD['cuda']"
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT, finish, flags, start, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_equal_to_rounding, figures
+from tests.support.commands import ROOT, finish, flags, start, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_equal_to_rounding, figures
 
 slow = pytest.mark.slow
 

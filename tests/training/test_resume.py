@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from tests.commands import finish, read_jsonl, start, write_jsonl
-from tests.oracle import example_pairs
-from tests.tiny_models import write_tiny_model
-from tests.training.runs import assert_equal_to_rounding, assert_identical, figures, signal_during
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.tiny_models import write_tiny_model
+from tests.support.training import assert_equal_to_rounding, assert_identical, figures, signal_during
 
 TENSORS = "shard-00001-model-00001-of-00001.safetensors"
 

@@ -10,11 +10,11 @@ from sacrebleu import corpus_chrf
 
 import cplcore
 from cplcore.model.source import ModelSource
-from tests.commands import finish, read_jsonl, start
-from tests.library import interrupted
-from tests.oracle import write_peft_adapter
-from tests.tiny_models import DEMO
-from tests.training.runs import assert_identical, weights
+from tests.support.commands import finish, read_jsonl, start
+from tests.support.library import interrupted
+from tests.support.oracle import write_peft_adapter
+from tests.support.tiny_models import DEMO
+from tests.support.training import assert_identical, weights
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 LOOSE = {"min_words": 0, "min_score": -1, "min_margin": 0, "max_margin": 1}

@@ -13,9 +13,9 @@ from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.groups import Group, Term, count_terms
 from cplcore.training.runs import in_runs, numbered_in_runs
 from cplcore.training.schedule import endless_steps, passes_by_rank, steps_per_epoch
-from tests.commands import write_jsonl
-from tests.library import groups_of
-from tests.oracle import example_pairs
+from tests.support.commands import write_jsonl
+from tests.support.library import groups_of
+from tests.support.oracle import example_pairs
 
 
 def rows(groups):

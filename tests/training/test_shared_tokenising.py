@@ -13,10 +13,10 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.training.examples import as_training_data, load_groups
 from cplcore.training.groups import fingerprint
 from cplcore.training.settings import TrainSettings
-from tests.commands import read_jsonl, write_jsonl
-from tests.oracle import example_pairs
-from tests.threaded_ranks import on_ranks
-from tests.tiny_models import DEMO
+from tests.support.commands import read_jsonl, write_jsonl
+from tests.support.oracle import example_pairs
+from tests.support.threaded_ranks import on_ranks
+from tests.support.tiny_models import DEMO
 
 ROWS = read_jsonl(DEMO["sft"])
 DATA = {"sft": ROWS, "cpl": example_pairs(7), "lm": [row["src"] for row in ROWS]}

@@ -8,9 +8,9 @@ import pytest
 from cplcore import Model, UserError, train
 from cplcore.runtime.out_folder import OutFolder
 from cplcore.training.wandb_run import wandb_run
-from tests.commands import read_jsonl
-from tests.library import interrupted
-from tests.threaded_ranks import on_ranks
+from tests.support.commands import read_jsonl
+from tests.support.library import interrupted
+from tests.support.threaded_ranks import on_ranks
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,0 +1,120 @@
+"""BLEU and chrF, by sacrebleu."""
+
+import copy
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import cache
+from http.client import HTTPException
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.tokenizers import tokenizer_spm
+
+from cplcore.corpus.corpus import Sentence
+from cplcore.corpus.languages import language_code, require_language
+from cplcore.metrics import NotForDirection
+from cplcore.metrics.base import ByName, Metric, Statistics
+from cplcore.evaluation.settings import MetricSettings
+from cplcore.prompts.sentencepiece_model import is_whole_model
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.ranks import Ranks
+
+# Scripts without spaces between words. sacrebleu knows only zh, ja and ko, and would take a whole clause for a word.
+_SCRIPT_TOKENIZERS = {
+    **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
+    **dict.fromkeys(("Thai", "Laoo", "Khmr", "Mymr", "Tibt", "Lana", "Tale", "Talu", "Tavt", "Java", "Bali"), "char"),
+    **dict.fromkeys(("Jpan", "Kana", "Hira", "Yiii"), "char"),
+}
+
+
+def _require_whole_download(tokenizer: str | None) -> None:
+    """sacrebleu downloads a tokenizer's model straight to its final name, and trusts whatever lies there."""
+    if model := tokenizer_spm.SPM_MODELS.get(tokenizer or ""):
+        path = Path(tokenizer_spm.SACREBLEU_DIR, "models", model["url"].rpartition("/")[2])
+        if path.is_file() and not is_whole_model(path):
+            raise UserError(f"{path}: the {tokenizer} model is damaged or half downloaded; delete it and run again")
+
+
+def _bleu(tgt_lang: str, tokenizer: str | None) -> BLEU:
+    if tokenizer and tokenizer not in BLEU.TOKENIZERS:
+        hint = did_you_mean(tokenizer, BLEU.TOKENIZERS)
+        raise UserError(f"unknown BLEU tokenizer {tokenizer!r}{hint}; known: {', '.join(BLEU.TOKENIZERS)}")
+    if not (tokenizer or tgt_lang):
+        raise NotForDirection("--tgt-lang is required, to choose BLEU's tokenizer")
+    if not tokenizer and language_code(tgt_lang) not in BLEU._TOKENIZER_MAP:
+        tokenizer = _SCRIPT_TOKENIZERS.get(require_language(tgt_lang).maximize().script or "")
+    try:
+        return BLEU(trg_lang=tgt_lang and language_code(tgt_lang), tokenize=tokenizer)
+    except RuntimeError as error:  # Japanese and Korean need an extra, which the message names
+        raise UserError(" ".join(str(error).split())) from None
+    except (OSError, HTTPException) as error:
+        raise UserError(f"sacrebleu cannot download the model of its {tokenizer} tokenizer: {error}") from None
+    finally:
+        _require_whole_download(tokenizer)
+
+
+def _references(sentence: Sentence) -> list[str]:
+    return [text for text in (sentence.ref, *sentence.segment.more_refs) if text]
+
+
+def _occurrences(counts: Mapping[Any, int]) -> frozenset[Any]:
+    """An n-gram's repeats are numbered, so that two such sets have their clipped matches in common."""
+    return frozenset([*counts, *((gram, n) for gram, count in counts.items() if count > 1 for n in range(1, count))])
+
+
+class SurfaceMetric(Metric):
+    is_journaled = False
+
+    def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
+        self.name = name
+        self._corpus = (
+            _bleu(settings.tgt_lang or "", settings.bleu_tokenizer)
+            if name == "bleu"
+            else CHRF(word_order=2 if name == "chrf++" else 0)
+        )
+        self._sentence = copy.copy(self._corpus)
+        if isinstance(self._sentence, BLEU):
+            self._sentence.effective_order = True
+        self._cached_references: list[list[str]] = []
+        self.prepare([])
+
+    def prepare(self, test_set: Sequence[Sentence]) -> None:
+        counts = {len(_references(sentence)) for sentence in test_set} - {0} or {1}
+        # For the signature, in which -1 is "var"; sacrebleu sets it only when it scores.
+        self._corpus.num_refs = min(counts) if len(counts) == 1 else -1
+        self.signature = str(self._corpus.get_signature())
+
+    def _ngrams(self, text: str) -> list[frozenset[Any]]:
+        """For each order. How an accent is encoded must not decide between candidates."""
+        text = unicodedata.normalize("NFC", text)
+        found: Any = self._sentence._extract_reference_info([self._sentence._preprocess_segment(text)])["ref_ngrams"]
+        if isinstance(self._sentence, BLEU):
+            orders = range(1, self._sentence.max_ngram_order + 1)
+            return [_occurrences({gram: n for gram, n in found.items() if len(gram) == order}) for order in orders]
+        return list(map(_occurrences, found[0]))
+
+    def _sentence_score(self, output: list[frozenset[Any]], reference: list[frozenset[Any]]) -> float:
+        rows = [(len(ours), len(theirs), len(ours & theirs)) for ours, theirs in zip(output, reference, strict=True)]
+        if isinstance(self._sentence, BLEU):
+            figures = [*rows[0][:2], *(row[2] for row in rows), *(row[0] for row in rows)]
+        else:
+            figures = [figure for row in rows for figure in row]
+        return self._sentence._compute_score_from_stats(figures).score
+
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
+        """sacrebleu's `sentence_score`, with each text's n-grams extracted once: a consensus pairs all with all."""
+        pairs, ngrams = zip(sentences, outputs, strict=True), cache(self._ngrams)
+        return {self.name: [self._sentence_score(ngrams(text), ngrams(s.ref or "")) / 100 for s, text in pairs]}
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        references = [_references(sentence) or [""] for sentence in sentences]
+        if references != self._cached_references:  # systems are scored in turn on the same sentences
+            streams: Any = list(zip_longest(*references))  # None is sacrebleu's missing reference
+            self._cached_references, self._corpus._ref_cache = references, self._corpus._cache_references(streams)
+        return np.array(self._corpus._extract_corpus_statistics(outputs, None), np.float64)
+
+    def aggregate(self, sums: Statistics) -> float:
+        return self._corpus._compute_score_from_stats(sums.tolist()).score

@@ -1,0 +1,142 @@
+"""Small random encoder-decoders with transformers' own tokenizers, and what transformers and peft compute on them."""
+
+import io
+import json
+from unittest.mock import patch
+
+import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+from cplcore.cli import main
+from tests.support.commands import flags, read_jsonl
+from tests.support.oracle import Oracle
+from tests.support.tiny_models import DEMO
+
+T5_SMALL, FLAN_T5_SMALL = "google-t5/t5-small", "google/flan-t5-small"
+LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
+REQUEST = "translate English to French: "
+_T5 = {"d_model": 32, "d_kv": 12, "d_ff": 48, "num_layers": 3, "num_decoder_layers": 2, "num_heads": 4}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12, "decoder_start_token_id": 0}
+_BART = {"d_model": 32, "max_position_embeddings": 400, "scale_embedding": True}
+_BART |= {"encoder_layers": 3, "encoder_attention_heads": 2, "encoder_ffn_dim": 40}
+_BART |= {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+# The model's type and sizes, the tokenizer's class, and its tags for English and French.
+PRETRAINED = {
+    "t5": ("t5", _T5, "T5", None),
+    "mt5": ("mt5", _T5, "T5", None),
+    "mbart": ("mbart", _BART, "MBart", ("en_XX", "fr_XX")),
+    "mbart50": ("mbart", _BART | {"decoder_start_token_id": 2}, "MBart50", ("en_XX", "fr_XX")),
+    "m2m_100": ("m2m_100", _BART, "M2M100", ("en", "fr")),
+    "nllb": ("m2m_100", _BART, "Nllb", ("eng_Latn", "fra_Latn")),
+}
+IN_TRANSFORMERS = (*PRETRAINED, "transformer-base")
+SMALL = {"width": 64, "layers": 2, "vocab_size": 500}
+
+
+def as_prompt(family, source):
+    return REQUEST * (family in ("t5", "mt5", T5_SMALL, FLAN_T5_SMALL)) + source
+
+
+def write_pieces(folder, kind):
+    """The files as the publishers have them, before transformers adds its own."""
+    texts = [text for row in read_jsonl(DEMO["sft"]) for text in (row["src"], row["ref"])]
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if kind == "T5" else {}
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*texts, *[f"{REQUEST} German Now Translate < / > _ s"] * 9]),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe" if kind in ("M2M100", "Nllb") else "unigram",
+        vocab_size=300,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        minloglevel=2,
+        **ids,
+    )
+    (folder / ("spiece.model" if kind == "T5" else "sentencepiece.bpe.model")).write_bytes(model.getvalue())
+    if kind == "M2M100":  # whose ids are in another order than SentencePiece's
+        own = SentencePieceProcessor(model_proto=model.getvalue())
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", *sorted(map(own.id_to_piece, range(3, len(own))))]
+        (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(pieces)}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": f"{kind}Tokenizer"}))
+
+
+def _size(name):
+    """Large enough that a wrong term shows, and such that an output depends on its source more than on itself."""
+    if name.endswith((".q.weight", ".k.weight")):
+        return 0.12  # T5 does not scale its scores
+    if "encoder_attn" in name or "EncDec" in name:
+        return 0.05 if "bias" in name else 0.35
+    return 0.05 if name.endswith(("_bias", ".bias")) else 0.15
+
+
+def write_translator(folder, family, **changes):
+    from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+    from transformers.utils import sentencepiece_model_pb2_new
+
+    if family not in PRETRAINED:
+        options = SMALL | LANGUAGES | {"architecture": family, "data": DEMO["sft"], "out": folder} | changes
+        assert main(["init", *flags(options)]) == 0
+        if family != "transformer-base":
+            return folder
+        model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    else:
+        model_type, shape, kind, _ = PRETRAINED[family]
+        folder.mkdir(exist_ok=True)
+        write_pieces(folder, kind)
+        # SentencePiece's own schema needs a newer protobuf than COMET allows.
+        with patch("sentencepiece.sentencepiece_model_pb2", sentencepiece_model_pb2_new, create=True):
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        rows = max([*tokenizer.get_vocab().values(), *getattr(tokenizer, "id_to_lang_token", ())]) + 1
+        model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, vocab_size=rows, **shape | changes))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):
+        if weight.requires_grad or name == "final_logits_bias":
+            mean, size = (1.0, 0.2) if "norm.weight" in name or "norm_embedding.weight" in name else (0.0, _size(name))
+            weight.data.normal_(mean, size, generator=generator)
+    model.get_output_embeddings().weight.data[model.config.pad_token_id] = 0  # transformers gives padding no position
+    model.save_pretrained(folder)
+    return folder
+
+
+class TwoSidedOracle(Oracle):
+    """A prompt is the source as a user of transformers writes it, with the separator's own spelling."""
+
+    def __init__(self, model, family, adapter=None, dtype=torch.float32):
+        from peft import PeftModel
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        self.family, self.tags = family, PRETRAINED.get(family, [None])[-1]
+        languages = dict(zip(LANGUAGES, self.tags, strict=True)) if self.tags else {}
+        self.tokenizer = AutoTokenizer.from_pretrained(model, **languages)
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(model, dtype=dtype)
+        if adapter:
+            self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True).eval()
+
+    def logprobs(self, prompt, answer):
+        inputs = self.tokenizer(prompt, text_target=answer, return_tensors="pt")
+        each = self.model(**inputs).logits[0].double().log_softmax(1).gather(1, inputs["labels"].T)[:, 0]
+        return each[:-1] if self.family == "mbart" else each[bool(self.tags) :]  # a tag is given, not predicted
+
+    def generate(self, prompt, limit, stops, **how):
+        """The tokens before the first of `stops`, and whether there was none."""
+        forced = bool(self.tags) and self.family != "mbart"
+        if self.tags:
+            tag = self.tokenizer.convert_tokens_to_ids("__fr__" if self.family == "m2m_100" else self.tags[1])
+            how["forced_bos_token_id" if forced else "decoder_start_token_id"] = tag
+        how |= {"max_new_tokens": limit + forced, "eos_token_id": list(stops), "forced_eos_token_id": None}
+        inputs = self.tokenizer(prompt, return_tensors="pt")
+        *tokens, last = self.model.generate(**inputs, do_sample=False, **how)[0, 1 + forced :].tolist()
+        return (tokens, False) if last in stops else ([*tokens, last], True)
+
+
+def write_adapter(model, family, folder, targets="all-linear"):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="SEQ_2_SEQ_LM")
+    adapted = get_peft_model(TwoSidedOracle(model, family).model, config)
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.05)
+    adapted.save_pretrained(folder)
+    return folder
