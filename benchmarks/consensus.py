@@ -22,9 +22,9 @@ from cplcore.metrics.comet import CometMetric
 from cplcore.metrics.consensus import Consensus
 from cplcore.metrics.ranking import score_sentences
 from cplcore.metrics.surface import SurfaceMetric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 CANDIDATES = 16
 Work = tuple[list[Sentence], list[list[str]]]

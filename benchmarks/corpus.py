@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks.harness import describe_machine, peak_extra_bytes, write_json
-from cplcore.cli.corpus import run
 from cplcore.cli.options import CorpusOptions
+from cplcore.recipes.pipeline import run
 
 CPU = torch.device("cpu")
 DOCUMENT_LINES = 40  # the last one parts it from the next

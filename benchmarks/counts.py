@@ -14,20 +14,20 @@ from benchmarks.counting import Count, counting
 from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer
 from cpl_kernels.layers import Tree
-from cplcore.model.config import ModelConfig
+from cplcore.model.config import DecoderConfig
+from cplcore.model.costs import MOST_TOKENS
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
-from cplcore.model.network import Kernels, empty_network
+from cplcore.model.network import Kernels
 from cplcore.model.packing import pack
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.costs import MOST_TOKENS
-from cplcore.training.groups import Group
+from cplcore.training.examples import Group
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
 
 
-def meta_model(config: ModelConfig) -> Decoder:
-    model = empty_network(config, DTYPE)
+def meta_model(config: DecoderConfig) -> Decoder:
+    model = Decoder.empty(config, DTYPE)
     inject_lora(model, LORA)
     model.kernels = Kernels.all_on("triton")
     return model
@@ -70,7 +70,7 @@ def key_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int
     return [-(-group * reach // queries) * queries * keys for reach in reaches]
 
 
-def scores_by_program(tree: Tree, config: ModelConfig) -> dict[str, list[list[int]]]:
+def scores_by_program(tree: Tree, config: DecoderConfig) -> dict[str, list[list[int]]]:
     """For each attention kernel, at each of the tile sizes that a GPU may choose."""
     from cpl_kernels import _triton_attention as attention
 
@@ -89,7 +89,7 @@ def scores_by_program(tree: Tree, config: ModelConfig) -> dict[str, list[list[in
     }
 
 
-def measure(config: ModelConfig, groups: list[Group]) -> dict[str, Any]:
+def measure(config: DecoderConfig, groups: list[Group]) -> dict[str, Any]:
     longer = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
     step, longer_step = (count_step(meta_model(own), groups) for own in (config, longer))
     tree = pack(completion for group in groups for completion in group.completions)

@@ -22,9 +22,9 @@ from cplcore.decoding.engine import GPU_PACE, Pace
 from cplcore.decoding.outputs import Lanes, Request
 from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampling, draw
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE, Task, expected_rows
-from cplcore.model.config import ModelConfig
+from cplcore.model.config import DecoderConfig
 from cplcore.model.hub import SMALL_FILES, local_folder
-from cplcore.model.key_values import KeyValues
+from cplcore.model.kv_cache import DecoderKVCache
 from cplcore.model.lora import adapter_cast_once, inject_lora
 from cplcore.preference.records import CandidateSet
 from cplcore.prompts.chat import ChatTokenizer
@@ -41,7 +41,7 @@ SAMPLINGS = {
 
 
 @torch.no_grad()
-def count_step(config: ModelConfig, with_adapter: bool) -> Count:
+def count_step(config: DecoderConfig, with_adapter: bool) -> Count:
     """All that a graph would hold."""
     model = meta_model(config)
     if not with_adapter:
@@ -56,7 +56,7 @@ def count_step(config: ModelConfig, with_adapter: bool) -> Count:
     return count
 
 
-def launches(config: ModelConfig) -> dict[str, float]:
+def launches(config: DecoderConfig) -> dict[str, float]:
     deeper = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
     figures: dict[str, float] = {}
     for name, with_adapter in (("without_an_adapter", False), ("with_an_adapter", True)):
@@ -91,10 +91,10 @@ def count_work(requests: list[Request], group: int = 1, pace: Pace = GPU_PACE) -
         counted["steps" if rows is None else "prefill"] += len(tokens)
         return torch.zeros(len(tokens) if rows is None else 0, model.config.hidden_size)
 
-    def extending(_: KeyValues, listing: layers.Listing) -> None:
+    def extending(_: DecoderKVCache, listing: layers.Listing) -> None:
         counted["read"] += rows_read(listing, group)
 
-    with patch.object(model, "forward", forward), patch.object(KeyValues, "_extending", extending):
+    with patch.object(model, "forward", forward), patch.object(DecoderKVCache, "_extending", extending):
         for number, outputs in engine.generate(requests):
             shared, steps = len(requests[number].prompt) - 1, len(outputs[0].tokens)
             counted["live"] += shared * steps + len(outputs) * steps * (steps + 1) // 2

@@ -19,17 +19,16 @@ from benchmarks import generation, harness
 from benchmarks.training import peers, workload
 from benchmarks.training.ours import LORA, make_trainer, our_step
 from cplcore.model.backends import Use, choose_kernels
-from cplcore.seq2seq.source import open_source
-from cplcore.seq2seq.tokenizer import two_sides
+from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.lora import initialise_lora, inject_lora
+from cplcore.model.model import open_checkpoint
 from cplcore.model.packing import Completion, packed_tokens
-from cplcore.model.source import ModelSource
-from cplcore.prompts.settings import PromptSettings
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.examples import as_training_data, load_groups
-from cplcore.training.groups import Group, count_terms
-from cplcore.training.settings import TrainSettings
+from cplcore.seq2seq.tokenizer import two_sides
+from cplcore.settings import PromptSettings, TrainSettings
+from cplcore.training.data import as_training_data, load_groups
+from cplcore.training.examples import Group, count_examples
 
 SAMPLES = 8
 # T5s with random weights, which need no download. transformers' default sizes are those of t5-small.
@@ -39,7 +38,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def _groups(source: ModelSource, pairs: Path | None) -> list[Group]:
+def _groups(source: Checkpoint, pairs: Path | None) -> list[Group]:
     if pairs:
         prompter = source.prompter(PromptSettings.checked({}), source.tokenizer(False))
         return load_groups([as_training_data(pairs)], TrainSettings.checked({"objective": "cpl"}), prompter)[0]
@@ -102,7 +101,7 @@ def measure(name: str, arguments: argparse.Namespace, device: torch.device) -> d
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForSeq2SeqLM
 
-    source, dtype, ranks = open_source(name), pick_dtype("auto", device), Ranks(device.type)
+    source, dtype, ranks = open_checkpoint(name), pick_dtype("auto", device), Ranks(device.type)
     model, everything = source.load(device, dtype), _groups(source, arguments.pairs)
     model.kernels = choose_kernels("auto", Use(source.config, dtype, False, False, 0.0), ranks).kernels
     twin = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).to(device)
@@ -128,7 +127,7 @@ def measure(name: str, arguments: argparse.Namespace, device: torch.device) -> d
     if abs(losses["ours"] / losses["transformers"] - 1) > (1e-4 if dtype == torch.float32 else 0.05):
         raise SystemExit(f"the two steps have different losses: {losses}")
     results["CPL step"] = side_by_side(step, theirs_at, arguments, device) | {
-        "pairs": count_terms(groups),
+        "pairs": count_examples(groups),
         "loss": losses,
     }
     return results

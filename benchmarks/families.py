@@ -12,10 +12,10 @@ from benchmarks import counts, harness, models
 from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer, our_step
 from cplcore.model.backends import Use, choose_kernels
+from cplcore.model.costs import MOST_TOKENS
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.costs import MOST_TOKENS
 
 _SIZES = (
     *("vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"),

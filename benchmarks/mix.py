@@ -13,9 +13,9 @@ import cplcore
 from benchmarks import harness
 from benchmarks.window import prefill_tokens, sft_tokens
 from cplcore.corpus.corpus import Corpus
-from cplcore.prompts.settings import CONDITIONS
-from cplcore.training.examples import load_groups
-from cplcore.training.settings import TrainSettings
+from cplcore.method import CONDITIONS
+from cplcore.settings import TrainSettings
+from cplcore.training.data import load_groups
 
 
 def corpora(arguments: argparse.Namespace) -> dict[str, Corpus]:

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from cplcore.model.config import ModelConfig
+from cplcore.model.checkpoint import Checkpoint
+from cplcore.model.config import DecoderConfig
 from cplcore.model.decoder import Decoder
-from cplcore.model.network import empty_network
-from cplcore.model.saving import save_tensors
-from cplcore.model.source import ModelSource
-from cplcore.model.weights import checkpoint_tensors
+from cplcore.model.export import checkpoint_tensors
+from cplcore.model.tensors import save_tensors
 from cplcore.runtime.files import write_json
 
 _COMMON = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 8192}
@@ -32,15 +31,15 @@ def default_model(device: torch.device) -> str:
     return "Qwen3-8B" if device.type == "cuda" else SMALL_REAL_MODEL
 
 
-def shape_config(shape: dict[str, Any]) -> ModelConfig:
+def shape_config(shape: dict[str, Any]) -> DecoderConfig:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape))
-        return ModelConfig.read(Path(folder))
+        return DecoderConfig.read(Path(folder))
 
 
 def random_model(shape: dict[str, Any], device: torch.device, dtype: torch.dtype, seed: int = 0) -> Decoder:
     torch.manual_seed(seed)
-    model = empty_network(shape_config(shape), dtype).to_empty(device=device)
+    model = Decoder.empty(shape_config(shape), dtype).to_empty(device=device)
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.normal_(0, 0.02)
@@ -65,7 +64,7 @@ def write_random_model(
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:
     """Our decoder and its config.json. `name` is a key of SHAPES, which needs no download, or a checkpoint."""
     if name not in SHAPES:
-        source = ModelSource(name)
+        source = Checkpoint(name)
         return source.load(device, dtype), json.loads((source.folder / "config.json").read_text())
     return random_model(SHAPES[name], device, dtype), SHAPES[name]
 

@@ -24,21 +24,20 @@ from tabulate import tabulate
 
 from benchmarks import harness, scoring
 from benchmarks.models import SHAPES
-from benchmarks.pipeline_inputs import Sizes, words_of, write_corpora, write_model
-from cplcore.cli import exit_status
+from benchmarks.pipeline_inputs import Sizes, words_of, write_checkpoint, write_corpora
 from cplcore.cli.job import LockedFolder, open_model, staying_joined
 from cplcore.cli.options import VERBS, SampleOptions
-from cplcore.recipes.worker import run_afresh
+from cplcore.cli.terminal import exit_status
 from cplcore.decoding.tasks import LENGTH_ALLOWANCE
 from cplcore.metrics.comet_checkpoint import quietly
 from cplcore.preference.candidates import sample
-from cplcore.preference.settings import SampleSettings
+from cplcore.recipes.worker import run_afresh
+from cplcore.runtime.cache import caching
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.keeping import keeping_loaded
+from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.stopwatch import stopwatch
-from cplcore.training.settings import ONLY_TO_TRANSLATE
+from cplcore.settings import ONLY_TO_TRANSLATE, SampleSettings
 
 WINDOWS: dict[str, dict[str, Any]] = {"paper": {}, "strided": {"context_stride": 256, "shuffle": "runs"}}
 _EVERY_PAIR = {"min_words": 0, "max_words": 10**6, "min_score": -1e6, "min_margin": 0, "max_margin": 1e6}
@@ -102,7 +101,7 @@ def run_pipeline(inputs: Path, out: Path, common: dict[str, Any], pairs: int, ra
         ranks.gather(None)
         seconds[name] = stopwatch.seconds()
 
-    with keeping_loaded(), redirect_stdout(sys.stderr):
+    with caching(), redirect_stdout(sys.stderr):
         stage("SFT", "train", objective="sft", data=inputs / "sft.jsonl", **model)
         stage("sampling", "sample", data=inputs / "preference.jsonl", metric="bleu", **sft)
         ranks.on_main(partial(_take_as_whole, out))
@@ -117,7 +116,7 @@ def run_pipeline(inputs: Path, out: Path, common: dict[str, Any], pairs: int, ra
 def _write_inputs(folder: Path, arguments: argparse.Namespace, sizes: Sizes, ranks: Ranks) -> dict[str, Any]:
     """Returns the options that go with them."""
     shape = SHAPES[arguments.model]
-    write_model(folder / "model", shape, ranks.device, pick_dtype("auto", ranks.device))
+    write_checkpoint(folder / "model", shape, ranks.device, pick_dtype("auto", ranks.device))
     source, reference = write_corpora(folder, sizes, words_of(shape))
     comet = scoring.build_checkpoint(folder / "comet", arguments.encoder, words_of(shape))
     ratio = (reference - LENGTH_ALLOWANCE - 0.5) / source  # the cap is rounded up, by a half on average

@@ -36,7 +36,7 @@ def words_of(shape: dict[str, Any]) -> list[str]:
     return [f"w{number}" for number in range(shape["vocab_size"] - len(_CONTROLS))]
 
 
-def write_model(folder: Path, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+def write_checkpoint(folder: Path, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
     """Each word is one token, so that whatever the model writes has the same length when it is read again."""
     write_random_model(folder, shape, device=device, dtype=dtype)
     words = words_of(shape)

@@ -22,9 +22,9 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.metrics.base import Statistics
 from cplcore.metrics.comet import CometMetric
 from cplcore.metrics.ranking import score_sentences
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 CANDIDATES = 18
 CONTEXT = 2  # sentences, as in the paper

@@ -11,19 +11,19 @@ from tabulate import tabulate
 from benchmarks.decode_counts import count_work
 from benchmarks.harness import write_json
 from cpl_kernels.layers import count_rows
+from cplcore.api import read_corpus
 from cplcore.corpus.corpus import Corpus, Sentence
-from cplcore.corpus.reading import read_corpus
 from cplcore.decoding.engine import GPU_PACE
 from cplcore.decoding.outputs import Request
+from cplcore.method import CONDITIONS, Condition
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import packed_tokens
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import CONDITIONS, Condition, PromptSettings
 from cplcore.prompts.tokens import Tokens
 from cplcore.prompts.wording import Prompter
-from cplcore.training.examples import load_groups
+from cplcore.settings import PromptSettings, TrainSettings
+from cplcore.training.data import load_groups
 from cplcore.training.schedule import endless_steps, passes_by_rank, steps_per_epoch
-from cplcore.training.settings import TrainSettings
 
 TARGETS = {"SFT": 0.7, "prefill": 0.4}
 

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks import families, mix, models, window
 from benchmarks.training import workload
-from cplcore.model.config import ModelConfig
-from cplcore.model.network import empty_network
+from cplcore.model.config import DecoderConfig
+from cplcore.model.decoder import Decoder
 from tests.support.commands import ROOT, flags, read_jsonl, shared
 from tests.support.tiny_models import DEMO, SMOLLM
 
@@ -25,7 +25,7 @@ def run_benchmark(words, tmp_path):
 
 @pytest.mark.parametrize(("name", "billions"), [("Qwen3-4B", 4.02), ("Qwen3-8B", 8.19), ("Llama-3-8B", 8.03)])
 def test_the_shapes_have_the_published_sizes(name, billions):
-    model = empty_network(models.shape_config(models.SHAPES[name]))
+    model = Decoder.empty(models.shape_config(models.SHAPES[name]))
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 2) == billions
 
 
@@ -33,7 +33,7 @@ def test_the_shapes_have_the_published_sizes(name, billions):
 def test_the_shapes_are_those_of_the_real_configs(name):
     ours, real = (
         vars(models.shape_config(models.SHAPES[name])),
-        vars(ModelConfig.read(shared(f"models/{name.lower()}"))),
+        vars(DecoderConfig.read(shared(f"models/{name.lower()}"))),
     )
     assert ours | {"max_positions": 0} == real | {"max_positions": 0}
 
@@ -93,7 +93,7 @@ def test_the_mix_benchmark_changes_nothing_but_the_labels(tiny, tmp_path):
 
 @pytest.mark.parametrize(("name", "billions"), [("Gemma 2 2B", 2.61), ("Gemma 3 4B", 3.88), ("Aya Expanse 8B", 8.03)])
 def test_the_families_have_the_published_sizes(name, billions):
-    model = empty_network(models.shape_config(families.MODELS[name]))
+    model = Decoder.empty(models.shape_config(families.MODELS[name]))
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e9, 2) == billions
 
 

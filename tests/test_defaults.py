@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cplcore
-from cplcore.runtime.defaults import split_sizes, training_defaults
+from cplcore.defaults import split_sizes, training_defaults
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import interrupted
 from tests.support.oracle import example_pairs

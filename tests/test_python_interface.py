@@ -16,8 +16,7 @@ from safetensors.torch import load_file
 
 import cplcore
 from cplcore import Model, UserError
-from cplcore.model.adapter import WEIGHTS_FILE
-from cplcore.model.source import ModelSource
+from cplcore.model.checkpoint import WEIGHTS_FILE, Checkpoint
 from cplcore.training.trainer import Trainer
 from tests.support.commands import ROOT, read_jsonl, write_jsonl
 from tests.support.library import interrupted
@@ -46,8 +45,8 @@ def test_one_load_in_memory_gives_the_bits_of_the_commands(cpl, tiny, model, tmp
     cpl("train", objective="cpl", **base, **STEPS, data=tmp_path / "sample/pairs.jsonl", out=second)
     cpl("eval", **base | {"adapter": second / "adapter"}, **SHORT, data=files["test"], out=tmp_path / "eval")
 
-    loads, load = [], ModelSource.load
-    monkeypatch.setattr(ModelSource, "load", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], Checkpoint.load
+    monkeypatch.setattr(Checkpoint, "load", lambda *arguments: loads.append(1) or load(*arguments))
     (empty := tmp_path / "empty").mkdir()
     monkeypatch.chdir(empty)
     cplcore.train(model, ROWS["sft"], objective="sft", **STEPS)
@@ -131,7 +130,7 @@ def test_a_signal_in_the_last_step_stops_a_script_but_fails_no_command(cpl, tiny
 
 def test_adapters_come_and_go_and_leave_the_base_weights_their_bits(tiny, model, tmp_path):
     adapters = [write_peft_adapter(tiny(terse=True), tmp_path / str(size), size=size) for size in (0.05, 0.2)]
-    base = {name: weight.clone() for name, weight in model.loaded.unmerged().named_parameters()}
+    base = {name: weight.clone() for name, weight in model.training_network().named_parameters()}
     outputs = []
     for adapter in (adapters[0], adapters[1], None, adapters[0]):
         model.use_adapter(adapter)
@@ -140,7 +139,7 @@ def test_adapters_come_and_go_and_leave_the_base_weights_their_bits(tiny, model,
         assert outputs[-1] == cplcore.translate(fresh, ROWS["test"], **SHORT)
     assert len(set(map(tuple, outputs))) == 3
     model.use_adapter(None)
-    torch.testing.assert_close(dict(model.loaded.unmerged().named_parameters()), base, atol=0, rtol=0)
+    torch.testing.assert_close(dict(model.training_network().named_parameters()), base, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "backend"), [("bfloat16", "torch"), ("float32", "triton")])

@@ -17,20 +17,20 @@ from tokenizers.trainers import WordLevelTrainer
 from benchmarks import harness, models
 from benchmarks.learning.language import GENDERS, Language
 from cplcore.cli.options import RunOptions
+from cplcore.evaluation.results import Evaluation
+from cplcore.method import CONDITIONS, KINDS
+from cplcore.model.model import Model
+from cplcore.preference.pairs import read_pairs
+from cplcore.preference.records import Pair, write_records
+from cplcore.prompts.wording import WORDINGS
 from cplcore.recipes import pipeline
 from cplcore.recipes.recipe import Stage, read_stages
 from cplcore.recipes.recipe_file import read_recipe_file
-from cplcore.evaluation.results import Evaluation
-from cplcore.model.model import Model
-from cplcore.preference.pairs import read_pairs
-from cplcore.preference.records import KINDS, Pair, write_records
-from cplcore.prompts.settings import CONDITIONS
-from cplcore.prompts.wording import WORDINGS
 from cplcore.runtime.files import json_line, write_json, write_lines
 from cplcore.runtime.text import read_json_object
-from cplcore.training.examples import as_training_data, load_groups
-from cplcore.training.settings import TrainSettings
-from cplcore.training.trainer import build_trainer
+from cplcore.settings import TrainSettings
+from cplcore.training.data import as_training_data, load_groups
+from cplcore.training.run import build_trainer
 
 RECIPE = str(Path(__file__).with_suffix(".toml"))
 CPU = torch.device("cpu")

@@ -16,9 +16,9 @@ from tabulate import tabulate
 from benchmarks import harness
 from cplcore import Model, join_ranks, read_corpus, train, translate
 from cplcore.corpus.corpus import Corpus
-from cplcore.seq2seq.scratch import write_untrained
-from cplcore.seq2seq.settings import ScratchSettings
 from cplcore.runtime.text import read_json_object
+from cplcore.seq2seq.scratch import write_untrained
+from cplcore.settings import ScratchSettings
 
 PEER = "transformers"
 SYSTEMS = {"Transformer": "transformer-base", PEER: "transformer-base", "MEGA": "mega", "LightConv": "lightconv-base"}

@@ -13,12 +13,12 @@ from tabulate import tabulate
 from benchmarks import harness, models
 from benchmarks.training import peers, workload
 from benchmarks.training.ours import LORA, make_trainer, our_step, profile, with_library
-from cplcore.cli.job import join_ranks
+from cplcore.api import join_ranks
 from cplcore.model.backends import planned_kernels
 from cplcore.model.lora import initialise_lora, inject_lora, lora_modules
 from cplcore.runtime.devices import peak_tflops, pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.groups import Group, count_terms
+from cplcore.training.examples import Group, count_examples
 from cplcore.training.trainer import Trainer
 
 Runs = dict[str, Callable[[], float]]
@@ -77,7 +77,7 @@ def add_peers(
     runs["TRL"], rows["TRL"] = best_batch_size(lambda size: peers.trl_step(twin, intra, size), sizes, device)
     runs["TRL, default settings"] = peers.trl_step(twin, intra, None)
     for name in ("ours, intra pairs", "TRL", "TRL, default settings"):
-        rows[name] = rows.get(name, {}) | {"pairs": count_terms(intra), "against": "ours, intra pairs"}
+        rows[name] = rows.get(name, {}) | {"pairs": count_examples(intra), "against": "ours, intra pairs"}
 
 
 def check_losses(rows: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
@@ -127,7 +127,7 @@ def measure(arguments: argparse.Namespace, ranks: Ranks) -> dict[str, Any]:
         own = workload.typical_slice(everything, arguments.batch_size)
         alone = our_step(make_trainer(model, Ranks(device.type), arguments.micro_batch_tokens), own)
         alone()
-        result["pairs_per_second_alone"] = count_terms(own) / harness.seconds(alone, device, arguments.repeats)
+        result["pairs_per_second_alone"] = count_examples(own) / harness.seconds(alone, device, arguments.repeats)
     trainer = make_trainer(model, ranks, arguments.micro_batch_tokens)
     runs: Runs = {"ours": our_step(trainer, groups)}
     rows = {"ours": first_run(runs["ours"], device)}
@@ -156,7 +156,7 @@ def measure(arguments: argparse.Namespace, ranks: Ranks) -> dict[str, Any]:
         {s: r for s, r in runs.items() if s not in far_behind}, device, arguments.repeats
     )
     for system, samples in (timings | harness.time_side_by_side(far_behind, device, 1)).items():
-        pairs = rows[system].setdefault("pairs", count_terms(groups))
+        pairs = rows[system].setdefault("pairs", count_examples(groups))
         rows[system] |= {"seconds": samples, "pairs_per_second": pairs / statistics.median(samples)}
     for row in rows.values():
         row["ours_is_faster_by"] = rows[row.get("against", "ours")]["pairs_per_second"] / row["pairs_per_second"]

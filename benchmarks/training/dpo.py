@@ -21,10 +21,9 @@ from cplcore.model.decoder import Decoder
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.groups import Group, count_terms
-from cplcore.training.plan import Plan
-from cplcore.training.reference import reference_logprobs
-from cplcore.training.schedule import endless_steps, steps_per_epoch
+from cplcore.training.checkpoints import reference_logprobs
+from cplcore.training.examples import Group, count_examples
+from cplcore.training.schedule import Plan, endless_steps, steps_per_epoch
 
 
 def our_epoch(model: Decoder, groups: list[Group], step_size: int) -> float:
@@ -119,7 +118,7 @@ def main() -> None:
     runs = {"ours": partial(our_epoch, model, groups, arguments.batch_size), "TRL": partial(trl_epoch, *best)}
     turns = [{name: run() for name, run in runs.items()} for _ in range(arguments.repeats)]
     medians = {name: statistics.median(turn[name] for turn in turns) for name in runs}
-    result = {"model": arguments.model, "pairs": count_terms(groups), "seconds": turns}
+    result = {"model": arguments.model, "pairs": count_examples(groups), "seconds": turns}
     result |= {
         "trl_tried": [{"batch_size": size, "precomputed": flag, "seconds": own} for (size, flag), own in tried.items()]
     }

@@ -13,10 +13,10 @@ from benchmarks.training.workload import single_pairs
 from cplcore.model.lora import LoraSpec
 from cplcore.model.network import Kernels, Network, PackedPass
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.groups import Group
+from cplcore.settings import TrainSettings
+from cplcore.training.examples import Group
+from cplcore.training.logs import profiler_for, top_operators
 from cplcore.training.parallel import Replicated
-from cplcore.training.profiling import profiler_for, top_operators
-from cplcore.training.settings import TrainSettings
 from cplcore.training.trainer import Trainer, shared_figures
 
 LORA = LoraSpec(rank=16, alpha=32)

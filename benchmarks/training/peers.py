@@ -17,7 +17,7 @@ from benchmarks.models import as_transformers
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.decoder import Decoder
 from cplcore.model.packing import Completion
-from cplcore.training.groups import Group
+from cplcore.training.examples import Group
 
 Pair = tuple[Completion, Completion]
 BETA = 0.1
@@ -33,7 +33,7 @@ def peft_twin(model: Decoder, raw_config: dict[str, Any], rank: int, alpha: floa
 
 
 def pairs_of(groups: list[Group]) -> list[Pair]:
-    return [(g.completions[term.sides[0]], g.completions[term.sides[1]]) for g in groups for term in g.terms]
+    return [(g.completions[term.indices[0]], g.completions[term.indices[1]]) for g in groups for term in g.examples]
 
 
 def unused_tokenizer() -> Any:

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
+from cplcore.method import CONDITIONS
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import CONDITIONS, PromptSettings
 from cplcore.prompts.tokens import Tokens
 from cplcore.prompts.wording import Prompter
-from cplcore.training.examples import as_training_data, load_groups
-from cplcore.training.groups import Group, Term, count_terms
-from cplcore.training.settings import TrainSettings
+from cplcore.settings import PromptSettings, TrainSettings
+from cplcore.training.data import as_training_data, load_groups
+from cplcore.training.examples import Example, Group, count_examples
 
 # The completions are (winning condition, best), (winning, worst), (other, best) and (other, worst).
 _SIDES = {"winner": (0, 1), "other": (2, 3), "cross-best": (0, 2), "cross-worst": (0, 3)}
 
 
-def _regrouped(group: Group, terms: list[Term]) -> Group:
-    used = sorted({side for term in terms for side in term.sides})
+def _regrouped(group: Group, terms: list[Example]) -> Group:
+    used = sorted({side for term in terms for side in term.indices})
     completions = [group.completions[side] for side in used]
-    terms = [term._replace(sides=tuple(map(used.index, term.sides))) for term in terms]
+    terms = [term._replace(sides=tuple(map(used.index, term.indices))) for term in terms]
     return replace(group, completions=completions, terms=terms, tokens=packed_tokens(completions))
 
 
@@ -47,7 +47,7 @@ def built_in(sentences: int, vocabulary: int) -> list[Group]:
             for c, _ in product((winner, other), range(2))
         ]
         kinds = chance.choice(list(_SIDES), chance.choice([1, 2, 3, 4], p=[0.12, 0.2, 0.25, 0.43]), replace=False)
-        terms = [Term({"winner": winner, "other": other}.get(kind, str(kind)), _SIDES[kind], 0.1) for kind in kinds]
+        terms = [Example({"winner": winner, "other": other}.get(kind, str(kind)), _SIDES[kind], 0.1) for kind in kinds]
         groups.append(_regrouped(Group(f"built-in#{number}", completions, [], 0), terms))
     return groups
 
@@ -72,18 +72,18 @@ def from_arguments(arguments: argparse.Namespace, model: str, vocabulary: int, r
 
 def intra_pairs(groups: list[Group]) -> list[Group]:
     """The pairs with one prompt, which is all that TRL can express."""
-    kept = [(group, [term for term in group.terms if term.kind in CONDITIONS]) for group in groups]
+    kept = [(group, [term for term in group.examples if term.kind in CONDITIONS]) for group in groups]
     return [_regrouped(group, terms) for group, terms in kept if terms]
 
 
 def single_pairs(groups: list[Group]) -> list[Group]:
     """Each pair on its own, with the size that it has when nothing is shared."""
-    singles = [_regrouped(group, [term]) for group in groups for term in group.terms]
+    singles = [_regrouped(group, [term]) for group in groups for term in group.examples]
     return [replace(single, tokens=pairwise_tokens([single])) for single in singles]
 
 
 def pairwise_tokens(groups: list[Group]) -> int:
-    return sum(sum(map(len, g.completions[side])) for g in groups for term in g.terms for side in term.sides)
+    return sum(sum(map(len, g.completions[side])) for g in groups for term in g.examples for side in term.indices)
 
 
 def _prompt_shared_tokens(groups: list[Group]) -> int:
@@ -93,7 +93,7 @@ def _prompt_shared_tokens(groups: list[Group]) -> int:
 
 def describe(groups: list[Group]) -> dict[str, float]:
     """`token_ratio` is what sharing whole prompts saves; `packed_ratio` adds the shared starts within a sentence."""
-    pairs, pairwise, intra = count_terms(groups), pairwise_tokens(groups), intra_pairs(groups)
+    pairs, pairwise, intra = count_examples(groups), pairwise_tokens(groups), intra_pairs(groups)
     return {
         "pairs": pairs,
         "pairwise_tokens_a_pair": pairwise / pairs,
@@ -106,8 +106,8 @@ def describe(groups: list[Group]) -> dict[str, float]:
 
 def typical_slice(groups: list[Group], pairs: int) -> list[Group]:
     """Whole sentences with about that many pairs: of many seeded draws, the one most like the whole workload."""
-    if pairs > count_terms(groups):
-        raise SystemExit(f"the workload has {count_terms(groups)} pairs, fewer than the {pairs} of a step")
+    if pairs > count_examples(groups):
+        raise SystemExit(f"the workload has {count_examples(groups)} pairs, fewer than the {pairs} of a step")
     chance, wanted, draws = np.random.default_rng(0), describe(groups) | {"pairs": pairs}, []
     for _ in range(max(10, 20_000 // pairs)):
         order = chance.permutation(len(groups))

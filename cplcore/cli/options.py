@@ -1,19 +1,34 @@
 """Each verb's options: the settings of the parts that it calls, and its files. Flags, --config and recipes use them."""
 
-from collections.abc import Callable
+import os
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from cplcore.corpus.mix import SeveralCorpora
-from cplcore.corpus.settings import CorpusFiles
-from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings, TranslateSettings
-from cplcore.seq2seq.settings import ScratchSettings
-from cplcore.model.settings import ExportSettings, ModelFiles, ModelSettings
-from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
-from cplcore.runtime.errors import UserError
-from cplcore.runtime.settings import Count, File, Files, Names, Settings, Texts, option
-from cplcore.training.settings import RoundSettings, TrainAndTranslateSettings
+from cplcore.defaults import SPLIT_OPTIONS
+from cplcore.runtime.errors import UserError, flag
+from cplcore.settings import (
+    DEFAULT_METRICS,
+    DEFAULT_RANKING,
+    CorpusFiles,
+    Count,
+    EvaluateSettings,
+    ExportSettings,
+    File,
+    Files,
+    ModelFiles,
+    ModelSettings,
+    Names,
+    RoundSettings,
+    SampleSettings,
+    ScratchSettings,
+    SelectSettings,
+    Settings,
+    SeveralCorpora,
+    Texts,
+    TrainAndTranslateSettings,
+    TranslateSettings,
+    option,
+)
 
 
 class _HeldOutFiles(SeveralCorpora):
@@ -37,7 +52,7 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     valid_data: File | None = option(None, "held-out data of the same kind as --data, for the loss")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
 
-    listed_in_release_1 = "data"
+    recorded_as_list = "data"
 
     def _check(self) -> None:
         self.require("model")
@@ -90,7 +105,7 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
     ref: Files = option([], "reference translations, one a line; with one --data, BLEU and chrF use every file")
     metrics: Names = option(list(DEFAULT_METRICS), "metrics, separated by commas", min_length=1)
 
-    listed_in_release_1 = "ref"
+    recorded_as_list = "ref"
 
     @property
     def further_references(self) -> list[Path]:
@@ -140,13 +155,14 @@ class CorpusOptions(SeveralCorpora):
     test_docs: Count = option(150, "documents in the test split", ge=0)
     validation_docs: Count = option(0, "documents after those, for validation.jsonl", ge=0)
 
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """The sizes that the user gave, by the split's name."""
+        given = {split: getattr(self, name) for split, name in SPLIT_OPTIONS.items() if name in self.model_fields_set}
+        return {split: size for split, size in given.items() if size or split != "validation"}
+
     def _check(self) -> None:
-        if not self.out and self.model_fields_set & {
-            "sft_sentences",
-            "preference_docs",
-            "test_docs",
-            "validation_docs",
-        }:
+        if not self.out and self.model_fields_set & set(SPLIT_OPTIONS.values()):
             raise UserError("--out is required for a split")
 
 
@@ -183,24 +199,32 @@ class RunOptions(Settings):
 
 class Verb(NamedTuple):
     options: type[Settings]
-    module: str  # in this package, with a `run(options)`
-    first: str  # the options that everyone needs
+    first: str  # the options that everyone needs, which head its --help
     positional: str | None = None  # the one that is given without a flag
-
-    @property
-    def run(self) -> Callable[[Any], None]:
-        """Imported late, so that --help and mistakes in flags do not wait for PyTorch."""
-        return resolve_name(f"cplcore.cli.{self.module}:run")
 
 
 VERBS = {
-    "train": Verb(TrainOptions, "train", "objective model adapter data src_lang tgt_lang out"),
-    "sample": Verb(SampleOptions, "sample", "model adapter data metric out"),
-    "rounds": Verb(RoundsOptions, "rounds", "model adapter data valid_corpus rounds metric out"),
-    "eval": Verb(EvalOptions, "evaluate", "model adapter hyp data metrics out"),
-    "translate": Verb(TranslateOptions, "translate", "model adapter data src_lang tgt_lang out"),
-    "corpus": Verb(CorpusOptions, "corpus", "data ref src_lang tgt_lang out", positional="data"),
-    "init": Verb(InitOptions, "init", "architecture data src_lang tgt_lang vocab_size out"),
-    "export": Verb(ExportOptions, "export", "model adapter out"),
-    "run": Verb(RunOptions, "recipes.pipeline", "recipe out", positional="recipe"),
+    "train": Verb(TrainOptions, "objective model adapter data src_lang tgt_lang out"),
+    "sample": Verb(SampleOptions, "model adapter data metric out"),
+    "rounds": Verb(RoundsOptions, "model adapter data valid_corpus rounds metric out"),
+    "eval": Verb(EvalOptions, "model adapter hyp data metrics out"),
+    "translate": Verb(TranslateOptions, "model adapter data src_lang tgt_lang out"),
+    "corpus": Verb(CorpusOptions, "data ref src_lang tgt_lang out", positional="data"),
+    "init": Verb(InitOptions, "architecture data src_lang tgt_lang vocab_size out"),
+    "export": Verb(ExportOptions, "model adapter out"),
+    "run": Verb(RunOptions, "recipe out", positional="recipe"),
 }
+
+
+def input_files(options: Settings) -> dict[Path, str]:
+    """The local files and folders that the options name, each with its flag."""
+    found = {}
+    for name, given in options:
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, str) and name.endswith(("metric", "metrics", "metric_models")):
+                value = value.partition("=")[2] or value.rpartition(":")[0]
+            elif name == "out" or not (isinstance(value, Path) or name in ("data", "model", "adapter", "recipe")):
+                continue
+            if value and os.path.exists(value):
+                found[Path(value)] = flag(name)
+    return found

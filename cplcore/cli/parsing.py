@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from cplcore import __version__
 from cplcore.cli.options import VERBS, Verb
-from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.settings import Settings, flag, read_toml
+from cplcore.runtime.errors import UserError, did_you_mean, flag
+from cplcore.runtime.text import read_toml
+from cplcore.settings import Settings
 
 
 def checked_table(kind: type[Settings], table: dict[str, Any], where: str) -> dict[str, Any]:
@@ -79,7 +80,8 @@ def _add_options(parser: _Parser, verb: Verb) -> None:
                 group.add_argument(flag(name), **settings)
 
 
-def parse_arguments(arguments: list[str]) -> tuple[Verb, Settings]:
+def parse_arguments(arguments: list[str]) -> tuple[str, Any]:
+    """Return the command's name, and its validated options."""
     parser = _Parser(prog="cpl", description="Cross-Preference Learning for translation.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     verbs = parser.add_subparsers(dest="verb", required=True)
@@ -87,7 +89,8 @@ def parse_arguments(arguments: list[str]) -> tuple[Verb, Settings]:
         about, usage = verb.options.__doc__, f"cpl {name} {verb.positional or ''}".rstrip() + " [options]"
         _add_options(verbs.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), verb)
     given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value not in (None, [])}
-    verb, config = VERBS[given.pop("verb")], given.pop("config", None)
+    command, config = given.pop("verb"), given.pop("config", None)
+    verb = VERBS[command]
     # As in `cpl corpus --ref a.de a.en`: an option that takes several files has taken the corpus too.
     overfull = [name for name in ("ref", "docs") if verb.positional == "data" and len(given.get(name, ())) > 1]
     if "data" not in given and len(overfull) == 1 and len(given[overfull[0]]) == 2:
@@ -96,4 +99,4 @@ def parse_arguments(arguments: list[str]) -> tuple[Verb, Settings]:
     options: Any = verb.options.checked(from_file | given)
     if config and options.out and options.out.exists() and options.out.samefile(config):
         raise UserError(f"this would overwrite {config}, which is read for --config; choose another --out")
-    return verb, options
+    return command, options

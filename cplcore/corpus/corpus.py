@@ -7,11 +7,11 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from cplcore.corpus.formats.segment import CONTEXT_ONLY, Direction, Fields, Segment
-from cplcore.corpus.settings import CorpusFiles
+from cplcore.corpus.formats.segment import CONTEXT_ONLY, Fields, Segment
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.files import StrPath
 from cplcore.runtime.text import InMemory
+from cplcore.settings import CorpusFiles, Direction
 
 
 class Document(list[Segment]):

@@ -8,11 +8,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.languages import is_well_known, language_code, language_pair, require_language, same_language
-from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.settings import flag
+from cplcore.runtime.errors import UserError, flag, log
+from cplcore.settings import CorpusFiles, Direction
 
 _LANGUAGE_SUFFIX = re.compile(r"\.([a-z]{2,3}(?:[_-][A-Za-z]{2,4})?)(?:\.txt)?(?:\.(?:gz|xz|bz2|zst))?$")
 _MOST_ECHOES = 0.8  # of a chat's turns, which may return a greeting in the other language

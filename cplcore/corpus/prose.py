@@ -10,12 +10,12 @@ import regex
 import sentencex
 
 from cplcore.corpus.corpus import Corpus, Sentence, place_in_documents
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code, require_language
 from cplcore.corpus.markdown import Line, Literals, is_markdown, markdown_lines
 from cplcore.corpus.wrapping import DOCUMENT_MARK, left_margin, unwrapped
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import read_lines
+from cplcore.settings import Direction
 
 _LETTER = regex.compile(r"\p{L}")
 # Initials, and titles that sentencex lacks. Only for English does it tell "J. Smith" from "plan B. We". A wrong join

@@ -15,13 +15,13 @@ from cplcore.corpus.directions import against_its_name, direction_by_name, with_
 from cplcore.corpus.formats import FORMATS, SGML, TEXT, TMX, XML, Format
 from cplcore.corpus.formats.json_rows import read_json_corpus
 from cplcore.corpus.formats.rows import DirectionFilter
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind
 from cplcore.corpus.languages import require_language, same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log, without_log
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.files import StrPath
 from cplcore.runtime.text import InMemory
+from cplcore.settings import CorpusFiles, Direction
 
 
 def _check_options(path: Path, kind: str, files: CorpusFiles) -> None:
@@ -177,23 +177,20 @@ def as_corpus(data: Data, asked: dict[str, Any], usual: dict[str, Any] | None = 
     return _in_memory(InMemory(data), CorpusFiles.checked(asked).with_usual(usual or {}))
 
 
-def read_corpus(data: StrPath | Iterable[Any], *more: StrPath | Iterable[Any], **options: Any) -> Corpus:
-    """A file in any format; or dicts with `src`, `ref` and `doc`; or the sentences of one document.
-
-    `options` are `ref`, `docs`, `src_lang`, `tgt_lang`, `columns`, `quoted`, `encoding` and `both_directions`. Several
-    are read as one mix. Where they need options of their own, read each first, and give the results.
-    """
-    if more:
-        files = CorpusFiles.checked(options)
-        if files.ref or files.docs:
-            raise UserError("`ref` and `docs` go with one source file; read each with its own, and give the results")
-        one_way = options | {"both_directions": False}
-        parts = [
-            as_corpus(own, files.languages) if isinstance(own, Corpus) else read_corpus(own, **one_way)
-            for own in (data, *more)
-        ]
-        rows = [[sentence.segment._replace(direction=sentence.direction) for sentence in part] for part in parts]
-        return _joined(apart(rows), files, [part.name for part in parts])
+def read_source(data: StrPath | Iterable[Any], files: CorpusFiles) -> Corpus:
+    """Read one corpus, from a file or from memory."""
     if isinstance(data, str | os.PathLike):
-        return read_corpora([CorpusFiles.checked(options | {"data": Path(data)})], {})
-    return _in_memory(InMemory(data), CorpusFiles.checked(options))
+        return read_corpora([files.part(CorpusFiles, data=Path(data))], {})
+    return _in_memory(InMemory(data), files)
+
+
+def read_mix(sources: Sequence[StrPath | Iterable[Any]], files: CorpusFiles) -> Corpus:
+    """Read several corpora, some of which may have been read already, as one."""
+    if files.ref or files.docs:
+        raise UserError("`ref` and `docs` go with one source file; read each with its own, and give the results")
+    one_way = files.part(CorpusFiles, both_directions=False)
+    parts = [
+        as_corpus(data, files.languages) if isinstance(data, Corpus) else read_source(data, one_way) for data in sources
+    ]
+    rows = [[sentence.segment._replace(direction=sentence.direction) for sentence in part] for part in parts]
+    return _joined(apart(rows), files, [part.name for part in parts])

@@ -7,20 +7,14 @@ from itertools import chain, islice
 from cplcore.corpus.corpus import no_references
 from cplcore.corpus.counts import folded
 from cplcore.corpus.directions import direction_names, documents_of, with_reverses
-from cplcore.corpus.formats.segment import CONTEXT_ONLY, Direction, Fields, Segment
+from cplcore.corpus.formats.segment import CONTEXT_ONLY, Fields, Segment
 from cplcore.corpus.reading import labelled_parts
-from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.defaults import DOCUMENT_SENTENCES, PAPER_SPLIT, as_flags, split_sizes
+from cplcore.defaults import DOCUMENT_SENTENCES, PAPER_SPLIT, SPLIT_OPTIONS, as_flags, split_sizes
 from cplcore.runtime.errors import UserError, log, without_log
+from cplcore.settings import CorpusFiles, Direction
 
 _LEAST_PASSAGES = 16
 _Directions = frozenset[Direction]  # of one document
-OPTIONS = {
-    "sft": "sft_sentences",
-    "preference": "preference_docs",
-    "test": "test_docs",
-    "validation": "validation_docs",
-}
 
 
 def _usable_documents(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
@@ -157,7 +151,7 @@ def split_corpora(corpora: Sequence[CorpusFiles], given: dict[str, int]) -> dict
             own = [length for kind in lengths if shares[kind] == share for length in lengths[kind]]
             sizes[share] = split_sizes(own, given, first[0].doc is not None)
             if chosen := {
-                OPTIONS[name]: size for name, size in sizes[share].items() if size != (PAPER_SPLIT | given)[name]
+                SPLIT_OPTIONS[name]: size for name, size in sizes[share].items() if size != (PAPER_SPLIT | given)[name]
             }:
                 log.info("for %s, chose %s", share if len(set(shares.values())) > 1 else files.data, as_flags(chosen))
         split.take(number, chain(begun, documents), shares, sizes, files.data)

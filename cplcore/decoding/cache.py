@@ -5,13 +5,13 @@ import math
 import numpy as np
 import torch
 
+from cplcore.model.config import NetworkConfig
 from cplcore.model.network import Network, Rows
-from cplcore.model.shape import Shape
 
 IDLE_ROW = 0  # never handed out: the queries that fill up a batch use it
 
 
-def bytes_per_row(config: Shape, dtype: torch.dtype) -> int:
+def bytes_per_row(config: NetworkConfig, dtype: torch.dtype) -> int:
     return math.prod(config.cache_shape) * dtype.itemsize
 
 

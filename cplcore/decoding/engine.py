@@ -14,7 +14,7 @@ from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache, bytes_per_row
 from cplcore.decoding.graphs import Graphs, cuda_capture
 from cplcore.decoding.outputs import Decoded, Lanes, Request
-from cplcore.decoding.packed_weights import weights_packed
+from cplcore.decoding.packed_weights import weights_prepacked
 from cplcore.decoding.sampler import Sampler
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.model.lora import adapter_cast_once
@@ -80,7 +80,7 @@ class Engine:
             batch = self._new_batch(KeyValueCache(self.model, rows), sizes[-1], max(lanes))
             self._opened = batch, Graphs(batch.step, batch.chosen, self.capture, partial(self.on_fallback, "graphs"))
             self._weights_held.enter_context(adapter_cast_once(self.model))
-            self._weights_held.enter_context(weights_packed(self.model, self.sampler, sum(lanes)))
+            self._weights_held.enter_context(weights_prepacked(self.model, self.sampler, sum(lanes)))
         return self._opened
 
     @torch.inference_mode()

@@ -1,27 +1,28 @@
 """From sentences to translated text, over all ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from cplcore import legacy
 from cplcore.corpus.corpus import Sentence, with_references
 from cplcore.decoding.beams import BeamEngine
 from cplcore.decoding.engine import Engine
 from cplcore.decoding.sampler import Sampler, Sampling
-from cplcore.decoding.settings import DecodeSettings
 from cplcore.decoding.tasks import Task, Wanted, expected_rows, make_tasks
+from cplcore.method import Condition
 from cplcore.model.model import Model
-from cplcore.prompts.settings import Condition
+from cplcore.runtime.cache import evictable
 from cplcore.runtime.devices import has_room, usable_gpu_bytes
 from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
-from cplcore.runtime.keeping import giving_way
 from cplcore.runtime.text import one_line
+from cplcore.settings import DecodeSettings
 
 CPU_CACHE_BYTES = 2 * 2**30
 _GPU_CACHE_SHARE = 0.7  # of the memory that the weights leave; activations and logits need the rest
@@ -58,7 +59,7 @@ class Generator:
         """Asked for only where there is work: a resumed run may have nothing left to load the model for."""
         if self._kept:
             return self._kept
-        network, gigabytes = self.model.loaded.for_inference(), self.settings.cache_gb
+        network, gigabytes = self.model.inference_network(), self.settings.cache_gb
         cache_bytes = int(gigabytes * 2**30) if gigabytes else default_cache_bytes(self.model.ranks.device)
         scale, softcap = network.config.logit_scale, network.config.final_logit_softcapping
         sampler = Sampler(network.head, self.tokenizer.known_ids, self.sampling, scale, softcap, network.head_bias)
@@ -72,7 +73,7 @@ class Generator:
     @contextmanager
     def _one_engine(self) -> Iterator[None]:
         """All decoding inside shares one cache and one set of graphs."""
-        self._keeps_engine, giving_way[self] = True, None
+        self._keeps_engine, evictable[self] = True, None
         try:
             yield
         finally:
@@ -84,7 +85,7 @@ class Generator:
             self._kept.close()
         self._kept = None
 
-    def give_way(self, needed_bytes: float) -> None:
+    def evict_unless_fits(self, needed_bytes: float) -> None:
         """To MBR's metric, which scores between two waves."""
         if self._kept and not has_room(self.model.ranks.device, needed_bytes):
             self._drop_engine()
@@ -96,7 +97,7 @@ class Generator:
 
     def record(self) -> dict[str, Any]:
         """For run.json: the kernels, and what could not be used so far."""
-        return self.model.loaded.check_kernels().record({"fallbacks": self._fallbacks})
+        return self.model.check_kernels().record({"fallbacks": self._fallbacks})
 
     def require_same_texts(self, sentences: Sequence[Sentence]) -> None:
         """Before the ranks share out the writing of the prompts."""
@@ -106,7 +107,7 @@ class Generator:
             self.model.ranks.require_same([("the corpus or its prompts", digest(texts))])
 
     def tasks(self, wanted: Sequence[Wanted]) -> list[Task]:
-        return self.model.ranks.share_out(wanted, partial(make_tasks, self.model, self.settings))
+        return self.model.ranks.map_shards(wanted, partial(make_tasks, self.model, self.settings))
 
     def as_finished(self, tasks: Sequence[Task], numbers: Sequence[int]) -> Iterator[tuple[int, list[Translation]]]:
         """The translations of the tasks with these numbers, in the order in which they finish."""
@@ -117,23 +118,14 @@ class Generator:
             for place, outputs in engine.generate([tasks[number].request for number in numbers]):
                 yield numbers[place], [Translation(self.tokenizer.decode(t).strip(), cut) for t, cut in outputs]
 
-    def _keys(self, model_key: str, tasks: Sequence[Task]) -> Iterator[str]:
-        for prompt, request, _ in tasks:
-            yield digest([model_key, repr(self.sampling), [prompt, request.limit, request.seeds]])
-
-    def _former_keys(self, tasks: Sequence[Task]) -> Iterator[str]:
-        """None of release 1 where it was wrong: it ignored a tied model's own head, and left a thought open."""
-        model, tokenizer = self.model, self.tokenizer
-        yield from self._keys(model.coarse_key, tasks)
-        if (
-            not (tokenizer.extends_generation_prompt or tokenizer.was_misread)
-            and model.source.weights.config == model.source.config
-        ):
-            key = digest([model.fingerprints, model.prompting.chat_template, str(model.loaded.dtype)])
-            yield from self._keys(key, tasks)
+    def _keys(self, model_keys: Iterable[str], tasks: Sequence[Task]) -> Iterator[str]:
+        for model_key in model_keys:
+            for prompt, request, _ in tasks:
+                yield digest([model_key, repr(self.sampling), [prompt, request.limit, request.seeds]])
 
     def _run(self, tasks: Sequence[Task], journal: Journal, description: str) -> list[list[Translation]]:
-        keys, former = list(self._keys(self.model.journal_key, tasks)), self._former_keys(tasks)
+        keys = list(self._keys([self.model.journal_key], tasks))
+        former = self._keys(legacy.former_model_keys(self.model, for_generation=True), tasks)
         told, work = set(self._fallbacks), partial(self.as_finished, tasks)
         results = journal.map(keys, work, description, "prompt", former, partial(expected_rows, tasks))
         for fallbacks in self.model.ranks.gather(self._fallbacks):

@@ -13,7 +13,7 @@ _LEAST_LANES = 3  # fewer gain nothing
 
 
 @contextmanager
-def weights_packed(model: Network, sampler: Sampler, lanes: int) -> Iterator[None]:
+def weights_prepacked(model: Network, sampler: Sampler, lanes: int) -> Iterator[None]:
     """The weights must not change inside."""
     is_small = sum(weight.nbytes for weight in model.parameters()) <= _MOST_BYTES
     head, modules = sampler.head, [projection for projection, _ in projections(model)]

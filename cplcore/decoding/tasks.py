@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.decoding.outputs import Request
-from cplcore.decoding.settings import DecodeSettings
 from cplcore.decoding.sharing import in_trie_order
+from cplcore.method import Condition
 from cplcore.model.model import Model
-from cplcore.prompts.settings import Condition
 from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
+from cplcore.settings import DecodeSettings
 
 LENGTH_ALLOWANCE = 32  # tokens on top of --length-ratio, for short sources
 _USUAL_LENGTH_RATIO = 1.5  # of German to English in Qwen3's tokens. Only the ranks' balance depends on it
@@ -32,7 +32,7 @@ def sample_seed(seed: int, sentence: Sentence, condition: Condition, number: int
 def make_tasks(model: Model, settings: DecodeSettings, wanted: Sequence[Wanted]) -> list[Task]:
     prompts = [model.prompter.prompt(sentence, condition) for sentence, condition, _ in wanted]
     sources = model.tokenizer.encode_texts([sentence.src for sentence, *_ in wanted])
-    tasks, tokenizer, config = [], model.tokenizer, model.source.config
+    tasks, tokenizer, config = [], model.tokenizer, model.config
     positions = config.max_positions
     encoded = zip(wanted, prompts, tokenizer.encode_prompts(prompts), sources, strict=True)
     for (sentence, _, seeds), prompt, tokens, source in encoded:

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from cplcore.corpus.corpus import Document, Sentence
 from cplcore.corpus.directions import direction_names
 from cplcore.evaluation.contrastive import Item
-from cplcore.metrics.base import Statistics
 from cplcore.evaluation.results import Accuracy
-from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.evaluation.significance import Bootstrap, are_enough, ratio
-from cplcore.prompts.settings import Condition
+from cplcore.method import Condition
+from cplcore.metrics.base import Statistics
 from cplcore.prompts.tokens import Prompt
 from cplcore.prompts.wording import Prompter
+from cplcore.settings import EvaluateSettings
 
 # From (prompt, answer) texts and a label for the progress bar to summed log-probabilities.
 Logprobs = Callable[[Sequence[tuple[Prompt, str]], str], NDArray[np.float64]]

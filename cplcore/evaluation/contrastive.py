@@ -11,11 +11,11 @@ from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, ValidationErro
 
 from cplcore.corpus.corpus import Sentence, place_in_documents
 from cplcore.corpus.directions import direction_by_name
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.languages import language_code, same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, first_problem, log
 from cplcore.runtime.text import read_lines
+from cplcore.settings import CorpusFiles, Direction
 
 _VOITA_SEPARATOR = "_eos"
 _CONTRAPRO_FARTHEST = 3  # its own script pools all greater distances

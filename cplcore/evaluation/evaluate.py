@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.decoding.generator import Translation
@@ -11,20 +10,18 @@ from cplcore.evaluation.context_use import contrastive_accuracy, cxmi_statistics
 from cplcore.evaluation.contrastive import read_contrastive
 from cplcore.evaluation.hypotheses import system_names
 from cplcore.evaluation.mbr import generator_for
-from cplcore.metrics.loading import MetricChoice
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.reranking import by_probability, by_quality, chosen, quality_estimator, require_both
 from cplcore.evaluation.results import Evaluation, Output
 from cplcore.evaluation.scorecard import Scorecard
-from cplcore.evaluation.scoring import finish_report, metric_choices
-from cplcore.evaluation.settings import DEFAULT_METRICS, EvaluateSettings
+from cplcore.evaluation.scoring import finish_report
 from cplcore.evaluation.significance import ratio
+from cplcore.metrics.loading import MetricChoice
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import write_lines
-from cplcore.runtime.out_folder import Out, OutFolder
-from cplcore.runtime.run_record import EVAL_FILES
+from cplcore.runtime.run_folder import EVAL_FILES, RunFolder
+from cplcore.settings import EvaluateSettings
 
 
 class _ModelEvaluation:
@@ -42,11 +39,10 @@ class _ModelEvaluation:
         self.estimator = quality_estimator(settings, model.ranks, corpus) if "qe" in settings.rerank else None
         self.files = [f"{name}.txt" for name in (*self.conditions, *settings.rerank)]
 
-    def _write(self, names: Iterable[str], folder: Path) -> None:
-        for name in names:
-            write_lines(folder / f"{name}.txt", self.card.evaluation.outputs[name].texts)
+    def _write(self, names: Iterable[str], folder: RunFolder) -> None:
+        folder.write((f"{name}.txt", self.card.evaluation.outputs[name].texts) for name in names)
 
-    def run(self, folder: OutFolder) -> None:
+    def run(self, folder: RunFolder) -> None:
         model, card, journal, rerankings = self.model, self.card, folder.journal, self.settings.rerank
 
         def add(name: str, own: Sequence[Translation]) -> Output:
@@ -55,8 +51,8 @@ class _ModelEvaluation:
         outputs = self.generator.translate(card.sentences, self.conditions, journal)
         for condition, translations in outputs.items():
             add(condition, translations)
-        folder.recorded |= self.generator.record()
-        folder.on_main(partial(self._write, self.conditions))  # now, so that they outlive a metric that fails
+        folder.record |= self.generator.record()
+        self._write(self.conditions, folder)  # now, so that they outlive a metric that fails
 
         def add_reranking(name: str, choices: Sequence[bool]) -> None:
             output = add(name, chosen(outputs, choices))
@@ -74,38 +70,32 @@ class _ModelEvaluation:
             card.score(card.evaluation.lead_metric, journal)
             sent, ctx = (card.evaluation.outputs[condition].segment_merits for condition in ("sent", "ctx"))
             add_reranking("oracle", [b > a for a, b in zip(sent, ctx, strict=True)])
-        folder.on_main(partial(self._write, rerankings))
+        self._write(rerankings, folder)
         card.score_all(journal)
 
 
-def evaluate(
-    model: Model,
-    corpus: Data | None,
-    *,
-    metrics: MetricChoice | Sequence[MetricChoice] = DEFAULT_METRICS,
-    out: Out = None,
-    **options: Any,
+def evaluate_model(
+    model: Model, corpus: Data | None, metrics: Sequence[MetricChoice], settings: EvaluateSettings, folder: RunFolder
 ) -> Report:
-    """Translate under both conditions and score. The corpus may be None where there are `contrastive` sets."""
-    settings = EvaluateSettings.checked(options).with_defaults(model.prompting.languages)
-    with OutFolder.of(out, "eval", model.ranks) as folder:
-        test_sets = {
-            name.removesuffix(".json"): read_contrastive(path, *settings.direction)
-            for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)
-        }
-        job = None
-        if corpus is not None:
-            job = _ModelEvaluation(model, model.corpus_of(corpus, options), metric_choices(metrics), settings)
-        elif not test_sets or settings.rerank or settings.cxmi or settings.mbr or settings.beams > 1:
-            raise UserError("a corpus is required")
-        folder.claim([*EVAL_FILES, *(job.files if job else ())])
-        folder.recorded |= model.loaded.check_kernels().record()
+    """Translate under both conditions and score. The corpus may be None where there are contrastive sets."""
+    given, settings = settings, settings.with_defaults(model.prompting.languages)
+    test_sets = {
+        name.removesuffix(".json"): read_contrastive(path, *settings.direction)
+        for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)
+    }
+    job = None
+    if corpus is not None:
+        job = _ModelEvaluation(model, model.read_corpus(corpus, given), metrics, settings)
+    elif not test_sets or settings.rerank or settings.cxmi or settings.mbr or settings.beams > 1:
+        raise UserError("a corpus is required")
+    folder.claim([*EVAL_FILES, *(job.files if job else ())])
+    folder.record |= model.check_kernels().record()
 
-        evaluation = job.card.evaluation if job else Evaluation()
-        likelihood = partial(answer_logprobs, model, folder.journal)
-        for name, items in test_sets.items():
-            evaluation.contrastive += contrastive_accuracy(name, items, settings, model.prompter, likelihood)
-        if job:
-            job.run(folder)
-        label = "/".join(Path(model.adapter.name if model.adapter else model.source.name).parts[-2:])
-        return finish_report(evaluation, label, folder, settings.model_dump(mode="json") | model.described)
+    evaluation = job.card.evaluation if job else Evaluation()
+    likelihood = partial(answer_logprobs, model, folder.journal)
+    for name, items in test_sets.items():
+        evaluation.contrastive += contrastive_accuracy(name, items, settings, model.prompter, likelihood)
+    if job:
+        job.run(folder)
+    label = "/".join(Path(model.adapter.name if model.adapter else model.checkpoint.name).parts[-2:])
+    return finish_report(evaluation, label, folder, settings.model_dump(mode="json") | model.recorded_settings)

@@ -15,10 +15,10 @@ from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, read_document_ids, read_plain_lines
 from cplcore.corpus.languages import same_language
 from cplcore.corpus.reading import as_corpus, read_corpora
-from cplcore.corpus.settings import CorpusFiles
-from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.errors import UserError, did_you_mean, log
+from cplcore.runtime.files import StrPath
 from cplcore.runtime.text import PARQUET, read_lines
+from cplcore.settings import CorpusFiles
 
 _BETWEEN_DOCUMENTS = ("", "<d>")
 
@@ -175,3 +175,17 @@ def system_names(paths: Sequence[Path]) -> list[str]:
         name = (path.name if path.name and owners[path.name] == 1 else str(path)).encode(errors="replace").decode()
         names.append(name if seen[path] == 1 else f"{name} #{seen[path]}")
     return names
+
+
+def name_systems(paths: list[Path], baseline: Path | None) -> tuple[dict[str, Path], str | None]:
+    """By name, and the baseline's name. It is one of `paths`, by name or path, or else a further system."""
+    systems = dict(zip(system_names(paths), paths, strict=True))
+    if baseline is None:
+        return systems, None
+    for name, path in systems.items():
+        if path.samefile(baseline) if path.exists() and baseline.exists() else name == str(baseline):
+            return systems, name
+    if not baseline.exists():
+        hint = did_you_mean(str(baseline), systems)
+        raise UserError(f"--baseline {baseline} is no file or folder, and no name of one in --hyp{hint}")
+    return name_systems([baseline, *paths], baseline)

@@ -8,11 +8,11 @@ from cplcore.decoding.generator import Generator, Translation
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
 from cplcore.evaluation.comparison import defect
+from cplcore.method import Condition
 from cplcore.metrics.ranking import ranking_metric, score_sentences, try_metric
-from cplcore.evaluation.settings import MbrSettings
 from cplcore.model.model import Model
-from cplcore.prompts.settings import Condition
 from cplcore.runtime.journal import Journal
+from cplcore.settings import MbrSettings
 
 
 def consensus_sample(source: str, samples: Sequence[Translation], scores: Sequence[float]) -> Translation:

@@ -8,17 +8,17 @@ import numpy as np
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.decoding.generator import Translation
 from cplcore.evaluation.comparison import rerank
+from cplcore.evaluation.scorecard import merits, statistics_of
+from cplcore.method import CONDITIONS, Condition
 from cplcore.metrics.base import Metric
 from cplcore.metrics.loading import load_metric
 from cplcore.metrics.mixed import require_every_direction
-from cplcore.evaluation.scorecard import merits, statistics_of
-from cplcore.evaluation.settings import MetricSettings, QualitySettings
 from cplcore.model.likelihood import answer_logprobs
 from cplcore.model.model import Model
-from cplcore.prompts.settings import CONDITIONS, Condition
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings, QualitySettings
 
 _T = TypeVar("_T")
 ByCondition = Mapping[Condition, Sequence[Translation]]

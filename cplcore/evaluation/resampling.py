@@ -6,9 +6,9 @@ from itertools import zip_longest
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.directions import by_direction
-from cplcore.metrics.base import Statistics
 from cplcore.evaluation.results import Estimate
 from cplcore.evaluation.significance import Bootstrap, are_enough, mean_estimate
+from cplcore.metrics.base import Statistics
 
 
 def _with_copies_joined(

@@ -1,15 +1,14 @@
 """details.json: all that `cpl eval` measured, from which reports are made with no model at hand."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from cplcore import legacy
 from cplcore.corpus.directions import direction_names
-from cplcore.corpus.formats.segment import Direction
 from cplcore.runtime.errors import UserError, first_problem
-from cplcore.runtime.files import write_lines
-from cplcore.runtime.run_record import RECORD_FILE
-from cplcore.runtime.text import optional_json_object
+from cplcore.settings import Direction
 
 DETAILS_FILE = "details.json"
 
@@ -80,8 +79,8 @@ class Evaluation(_Result):
         cxmi = {key: own.directions[name] for key, own in self.cxmi.items()}
         return self.model_copy(update={"directions": [name], "outputs": outputs, "cxmi": cxmi})
 
-    def write(self, folder: Path) -> None:
-        write_lines(folder / DETAILS_FILE, [self.model_dump_json()])
+    def files(self) -> Iterator[tuple[str, Iterable[str]]]:
+        yield DETAILS_FILE, [self.model_dump_json()]
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":
@@ -89,8 +88,7 @@ class Evaluation(_Result):
             found = cls.model_validate_json((folder / DETAILS_FILE).read_bytes())
         except ValidationError as error:
             raise UserError(f"{folder / DETAILS_FILE}: {first_problem(error)}") from None
-        if found.outputs and not found.directions:  # release 1 knew one direction, which is among its settings
-            settings = optional_json_object(folder / RECORD_FILE).get("settings", {})
-            found.directions = [*direction_names([Direction(*map(settings.get, Direction._fields))]).values()]
+        if found.outputs and not found.directions:
+            found.directions = [*direction_names([Direction(*legacy.evaluation_languages(folder))]).values()]
             found.segment_directions = found.directions * len(found.sources)
         return found

@@ -8,15 +8,15 @@ import numpy as np
 
 from cplcore.corpus.corpus import Corpus, Sentence, with_references
 from cplcore.evaluation.comparison import defect, encodes_otherwise
-from cplcore.metrics.base import Metric, Statistics, journal_for, mix_key
-from cplcore.metrics.loading import MetricChoice, load_metric, metric_name
 from cplcore.evaluation.resampling import Resampling
 from cplcore.evaluation.results import Evaluation, Output
-from cplcore.evaluation.settings import ScoreSettings
+from cplcore.metrics.base import Metric, Statistics, journal_for, mix_key
+from cplcore.metrics.loading import MetricChoice, load_metric, metric_name
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import ScoreSettings
 
 _CHUNK_SEGMENTS = 256
 _BY_CODE_POINTS = {"bleu", "chrf", "chrf++"}

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from cplcore.metrics.base import Statistics
 from cplcore.evaluation.results import Estimate
+from cplcore.metrics.base import Statistics
 from cplcore.runtime.files import digest
 
 LEVEL = 0.05

@@ -14,11 +14,10 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import find_language, require_language
 from cplcore.metrics import NotForDirection
 from cplcore.metrics.pretrained import TransformerMetric
-from cplcore.evaluation.settings import MetricSettings
-from cplcore.runtime.errors import UserError
+from cplcore.runtime.errors import UserError, flag
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.settings import flag
 from cplcore.runtime.text import read_json_object
+from cplcore.settings import MetricSettings
 
 _CHUNK_ELEMENTS = 2**24  # of the [queries, keys, hidden] vectors held at once
 # The variety that NLLB has for a language of which it has several.

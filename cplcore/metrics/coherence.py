@@ -8,9 +8,9 @@ import torch
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.metrics.pretrained import TransformerMetric, padded_batches
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import require_extra
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 
 class CoherenceMetric(TransformerMetric):

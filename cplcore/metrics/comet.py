@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.languages import language_code
 from cplcore.metrics import COMET_WITH_CONTEXT, model_slot
 from cplcore.metrics.base import ByName, RatioMetric, Statistics
 from cplcore.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.metrics.comet_model import CometModel, Embedded, Text, Triple
 from cplcore.metrics.pretrained import files_digest
-from cplcore.evaluation.settings import MetricSettings
+from cplcore.runtime.cache import cached
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.keeping import reused
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import Direction, MetricSettings
 
 CONTEXT_SENTENCES = {"paper": 2, "released": 5}
 _WINDOW = 2048  # outputs that are scored together
@@ -81,7 +81,7 @@ class CometMetric(RatioMetric):
             model = _in_use.get(key) or CometModel(self._checkpoint, self.device)
             return _in_use.setdefault(key, model)
 
-        return reused(model_slot(self.name), key, shared)
+        return cached(model_slot(self.name), key, shared)
 
     def release(self) -> None:
         self._known.clear()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from cplcore.metrics.comet_checkpoint import CometCheckpoint
 from cplcore.metrics.pretrained import fitting, length_batches, loading, padded_batches
+from cplcore.runtime.cache import make_room
 from cplcore.runtime.devices import free_memory
-from cplcore.runtime.keeping import ask_for_room
-from cplcore.runtime.stopwatch import stopwatch
+from cplcore.runtime.progress import stopwatch
 
 _ESTIMATOR_ROWS = 1024
 
@@ -69,7 +69,7 @@ class CometModel:
             self.park()
             with fitting(self.checkpoint.name), stopwatch.loading():
                 moved = (weight for weight in self.model.parameters() if weight.device != self.device)
-                ask_for_room(dtype.itemsize * sum(weight.numel() for weight in moved))
+                make_room(dtype.itemsize * sum(weight.numel() for weight in moved))
                 self.model.encoder.to(self.device, dtype)
                 self.model.to(self.device)
             self._dtype = dtype

@@ -16,11 +16,10 @@ from typing import Any
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import require_language
 from cplcore.metrics.base import ByName, RatioMetric, Statistics
-from cplcore.evaluation.settings import MetricSettings
+from cplcore.runtime.cache import make_room
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest
-from cplcore.runtime.keeping import ask_for_room
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest
+from cplcore.settings import MetricSettings
 
 
 def _imported(file: Path, root: Path) -> Iterator[Path]:
@@ -123,7 +122,7 @@ class FunctionMetric(RatioMetric):
     def _scores(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[float]:
         if not outputs:
             return []
-        ask_for_room(math.inf)  # it may load a model of any size
+        make_room(math.inf)  # it may load a model of any size
         with self._users_code():
             returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences])
             scores = [float(score) for score in returned]

@@ -10,9 +10,9 @@ from cplcore.corpus.languages import language_code
 from cplcore.metrics import NotForDirection
 from cplcore.metrics.base import Metric
 from cplcore.metrics.pretrained import files_digest, files_in, loading
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, require_extra
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 _KEPT_TEXTS = 50_000
 

@@ -9,10 +9,10 @@ from typing import TypeVar
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_name
 from cplcore.metrics.base import RatioMetric, Statistics
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, require_extra
 from cplcore.runtime.files import digest
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 _Item = TypeVar("_Item")
 

@@ -6,16 +6,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.corpus.formats.segment import Direction
 from cplcore.metrics import METRICS
 from cplcore.metrics.base import Metric
 from cplcore.metrics.custom import FunctionMetric
 from cplcore.metrics.mixed import MixedMetric, require_every_direction
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import Direction, MetricSettings
 
 MetricChoice = str | Callable[..., Iterable[float]]
 

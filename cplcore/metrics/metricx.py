@@ -7,10 +7,10 @@ import torch
 from cplcore.corpus.corpus import Sentence
 from cplcore.metrics.base import ByName
 from cplcore.metrics.pretrained import TOKENIZER_FILES, TransformerMetric, model_folder, padded_batches
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.text import read_json_object
+from cplcore.settings import MetricSettings
 
 SCORE_TOKEN = 250089  # <extra_id_10>
 WORST_SCORE = 25

@@ -7,10 +7,10 @@ import numpy as np
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.directions import direction_names
-from cplcore.corpus.formats.segment import Direction
 from cplcore.metrics import NotForDirection
 from cplcore.metrics.base import ByName, Metric, Statistics
 from cplcore.runtime.errors import UserError
+from cplcore.settings import Direction
 
 
 class MixedMetric(Metric):

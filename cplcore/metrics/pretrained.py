@@ -12,17 +12,16 @@ import torch
 from cplcore.corpus.corpus import Sentence
 from cplcore.metrics import model_slot
 from cplcore.metrics.base import RatioMetric, Statistics
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.model.hub import local_folder
 from cplcore.prompts.sentencepiece_model import is_whole_model
+from cplcore.runtime.cache import make_room
 from cplcore.runtime.devices import free_memory
 from cplcore.runtime.errors import UserError, out_of_memory_advice, require_extra
-from cplcore.runtime.files import digest
-from cplcore.runtime.keeping import ask_for_room
-from cplcore.runtime.ledger import file_digest, file_stamp
+from cplcore.runtime.files import digest, file_digest, file_stamp
+from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.stopwatch import stopwatch
 from cplcore.runtime.text import refuse_lfs_pointers
+from cplcore.settings import MetricSettings
 
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "*.model", "vocab.*", "merges.txt"]
 _SMALL_FILES = [*TOKENIZER_FILES, "*.json"]
@@ -165,7 +164,7 @@ class TransformerMetric(RatioMetric):
         if (model := _loaded.get(key)) is not None:
             return model
         with stopwatch.loading():
-            ask_for_room(2 * sum(path.stat().st_size for path in self.weight_files))  # they may be stored in 16 bits
+            make_room(2 * sum(path.stat().st_size for path in self.weight_files))  # they may be stored in 16 bits
             with loading(self.model_name, self._setting_files):
                 return _loaded.setdefault(key, self.load().to(self.device).float().eval())
 

@@ -8,10 +8,10 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.metrics.base import Metric, journal_for, mix_key
 from cplcore.metrics.consensus import Consensus
 from cplcore.metrics.loading import MetricChoice, load_metric
-from cplcore.evaluation.settings import MetricModels, MetricSettings
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricModels, MetricSettings
 
 # Sentences that are scored together: enough to fill batches, and few enough to lose to a kill.
 SCORED_TOGETHER = {"cpu": 16, "cuda": 96}

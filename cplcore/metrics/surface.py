@@ -17,10 +17,10 @@ from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_code, require_language
 from cplcore.metrics import NotForDirection
 from cplcore.metrics.base import ByName, Metric, Statistics
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.prompts.sentencepiece_model import is_whole_model
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 
 # Scripts without spaces between words. sacrebleu knows only zh, ja and ko, and would take a whole clause for a word.
 _SCRIPT_TOKENIZERS = {

@@ -11,21 +11,18 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from cplcore.model.families.gemma import as_multimodal_adapter, text_part
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.lora import LoraSpec, adaptable, inject_lora, lora_modules, short_name
-from cplcore.model.multimodal import as_multimodal_adapter, text_part
-from cplcore.model.network import Network, empty_network
-from cplcore.model.saving import SAFETENSORS_METADATA, only_finite, save_tensors
-from cplcore.model.shape import Shape
-from cplcore.model.source import Notes
-from cplcore.model.weights import open_tensors
+from cplcore.model.metadata import AdapterMetadata
+from cplcore.model.network import Network
+from cplcore.model.tensors import SAFETENSORS_METADATA, only_finite, open_tensors, save_tensors
 from cplcore.prompts.chat_files import ChatFiles, put_chat_files, read_chat_files, template_in
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import write_json
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import file_digest, write_json
 from cplcore.runtime.text import read_json_object
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 # Keys that are read here, or that do not change what a saved adapter computes. Any other must be unset.
@@ -55,7 +52,7 @@ class Adapter:
     spec: LoraSpec
     config: dict[str, Any]  # PEFT's
     tensors: dict[str, Tensor]
-    notes: Notes
+    metadata: AdapterMetadata
     file_hash: str = ""  # of the file that it was read from
     chat_files: ChatFiles = ()  # the tokenizer that a trainer saved beside it, if that has a chat template
 
@@ -73,17 +70,17 @@ class Adapter:
             tensor.copy_(own[key])
 
     def write(self, folder: Path) -> None:
-        save_tensors(folder / WEIGHTS_FILE, self.tensors)
-        write_json(folder / CONFIG_FILE, self.config)
-        self.notes.write(folder)
+        save_tensors(folder / ADAPTER_WEIGHTS_FILE, self.tensors)
+        write_json(folder / ADAPTER_CONFIG_FILE, self.config)
+        self.metadata.write(folder)
         put_chat_files(folder, self.chat_files)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG_FILE
+    path = folder / ADAPTER_CONFIG_FILE
     if not path.is_file():
         hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
-        raise UserError(f"{folder}: no {CONFIG_FILE}{hint}")
+        raise UserError(f"{folder}: no {ADAPTER_CONFIG_FILE}{hint}")
     raw = read_json_object(path)
     refused = [key for key, value in raw.items() if value and key not in _UNDERSTOOD]
     refused += ["peft_type"] * (raw.get("peft_type", "LORA") != "LORA")
@@ -111,15 +108,15 @@ def _layers_wanted(model: Network, raw: dict[str, Any]) -> int:
     return sum(any(name.startswith(prefix) for name in wanted) for prefix in prefixes)
 
 
-def _require_fit(adapter: Adapter, config: Shape) -> None:
-    folder, raw, model = adapter.name, adapter.config, empty_network(config)
+def _require_fit(adapter: Adapter, model: Network) -> None:
+    folder, raw = adapter.name, adapter.config
     inject_lora(model, adapter.spec)
     found = {key: tuple(tensor.shape) for key, tensor in text_part(adapter.tensors).items()}
     expected = {key: tuple(tensor.shape) for key, tensor in peft_tensors(model)}
     if outside := [key for key in found if "lm_head" in key or "embed_tokens" in key]:
         raise UserError(f"{folder}: LoRA on the head or the embedding ({outside[0]}) is not supported")
     if not found:
-        raise UserError(f"{folder}/{WEIGHTS_FILE}: holds no tensors")
+        raise UserError(f"{folder}/{ADAPTER_WEIGHTS_FILE}: holds no tensors")
     other = f"{folder}: this adapter is for another model ({raw.get('base_model_name_or_path') or 'not named'})"
     for key in sorted(found.keys() | expected.keys()):
         if found.get(key) != expected.get(key):
@@ -130,25 +127,32 @@ def _require_fit(adapter: Adapter, config: Shape) -> None:
         raise UserError(f"{other}: it has {layers} layers, and the model {wanted}")
 
 
-def read_adapter(name: str, config: Shape) -> Adapter:
-    """From a folder or the hub, checked against a model's shape."""
-    folder = local_folder(name, [*SMALL_FILES, WEIGHTS_FILE])
+def read_adapter(name: str, empty_network: Network) -> Adapter:
+    """Read an adapter from a folder or the hub, and check that it fits the network."""
+    folder = local_folder(name, [*SMALL_FILES, ADAPTER_WEIGHTS_FILE])
     raw = _read_config(folder)
-    if not (folder / WEIGHTS_FILE).is_file():
-        raise UserError(f"{folder}: no {WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
-    file = open_tensors(folder / WEIGHTS_FILE)
+    if not (folder / ADAPTER_WEIGHTS_FILE).is_file():
+        raise UserError(f"{folder}: no {ADAPTER_WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
+    file = open_tensors(folder / ADAPTER_WEIGHTS_FILE)
     # Copies, since the file is mapped, and may be overwritten.
     tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     targets = frozenset(key.removeprefix(_PREFIX).partition(".lora_")[0] for key in text_part(tensors))
     spec = LoraSpec(raw["r"], raw["lora_alpha"], bool(raw.get("use_rslora")), targets, raw.get("lora_dropout") or 0.0)
     chat_files = read_chat_files(folder) if template_in(folder) else ()
-    adapter = Adapter(name, spec, raw, tensors, Notes.read(folder), file_digest(folder / WEIGHTS_FILE), chat_files)
-    _require_fit(adapter, config)
+    adapter = Adapter(
+        name, spec, raw, tensors, AdapterMetadata.read(folder), file_digest(folder / ADAPTER_WEIGHTS_FILE), chat_files
+    )
+    _require_fit(adapter, empty_network)
     return adapter
 
 
 def copy_adapter(
-    model: Network, spec: LoraSpec, base_name: str, revision: str | None, notes: Notes, chat_files: ChatFiles = ()
+    model: Network,
+    spec: LoraSpec,
+    base_name: str,
+    revision: str | None,
+    metadata: AdapterMetadata,
+    chat_files: ChatFiles = (),
 ) -> Adapter:
     """The one that `model` has now."""
     if not torch.tensor(spec.scale, dtype=torch.float32).isfinite():
@@ -172,4 +176,4 @@ def copy_adapter(
     }
     if model.config.multimodal:
         config, tensors = as_multimodal_adapter(config, tensors)
-    return Adapter("the adapter in memory", spec, config, tensors, notes, chat_files=chat_files)
+    return Adapter("the adapter in memory", spec, config, tensors, metadata, chat_files=chat_files)

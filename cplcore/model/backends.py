@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from cpl_kernels import layers, linear_logprobs, pack_sequences, preference_loss, tree_attention
-from cplcore.model.config import ModelConfig
+from cplcore.model.config import DecoderConfig, NetworkConfig
 from cplcore.model.network import COMPILED_AWAY, Kernels
-from cplcore.model.shape import Shape
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
 
@@ -23,7 +22,7 @@ from cplcore.runtime.ranks import Ranks
 class Use(NamedTuple):
     """What the kernels are wanted for, as far as it changes how they are built."""
 
-    config: Shape
+    config: NetworkConfig
     dtype: torch.dtype
     compiled: bool = False
     trains_base: bool = False
@@ -76,7 +75,7 @@ def _first_uses(use: Use, device: torch.device) -> dict[str, Callable[[], object
 
 def _first_uses_in_layers(use: Use, device: torch.device) -> dict[str, Callable[[], object]]:
     """The same for those of a decoder's layers."""
-    config, zeros = cast(ModelConfig, use.config), partial(_zeros, use, device)
+    config, zeros = cast(DecoderConfig, use.config), partial(_zeros, use, device)
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     x, gain, first = zeros(1, config.hidden_size), zeros(config.hidden_size, trained=use.trains_base), zeros(1).long()
     qkv, angles, eps = zeros(1, heads + 2 * kv_heads, size), zeros(1, 1, size), config.rms_norm_eps

@@ -1,20 +1,71 @@
-"""A decoder's shape, from a config.json as transformers 4 or 5 writes it."""
+"""A network's sizes and options, from a config.json as transformers 4 or 5 writes it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from cpl_kernels.layers import Activation, NormStyle, RopeStyle
-from cplcore.model.families import CLASS_NAMES, ENCODER_DECODERS, FAMILIES
-from cplcore.model.families.keys import in_one_spelling, read_rope
-from cplcore.model.multimodal import is_multimodal, text_config
-from cplcore.model.rope import Rope
-from cplcore.model.shape import Shape
+from cplcore.model.families import CLASS_NAMES, ENCODER_DECODER_TYPES, FAMILIES
+from cplcore.model.families.gemma import is_multimodal, text_config
+from cplcore.model.rope import Rope, in_one_spelling, read_rope
+from cplcore.runtime.errors import UserError, first_problem
+from cplcore.runtime.text import read_json_object
 
-# These mean the same in every family. Any other field of `ModelConfig` is for a family to fill in.
+
+class NetworkConfig(ABC):
+    """What is known of any network. Each subclass is a frozen dataclass, whose field names enter stored hashes."""
+
+    peft_task: ClassVar[str]
+    unused_kernels: ClassVar[tuple[str, ...]] = ()
+    can_compile: ClassVar[bool] = False
+    has_dropout: ClassVar[bool] = False
+    follows_instructions: ClassVar[bool] = True
+
+    vocab_size: int
+    max_positions: int
+    tie_word_embeddings: bool = False
+    logit_scale: float = 1.0
+    final_logit_softcapping: float | None = None
+    sliding_window: int | None = None
+    multimodal: bool = False
+    attention_dropout: float | None = 0.0  # that the model asks for, and never gets
+
+    @property
+    @abstractmethod
+    def cache_shape(self) -> tuple[int, ...]:
+        """Of what decoding keeps for a token: the layers, then each one's part."""
+
+    @property
+    def library(self) -> str:
+        """That loads an export."""
+        return "transformers"
+
+    def exported(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """The config.json of an export, from the one that this was read from."""
+        return raw | {"tie_word_embeddings": self.tie_word_embeddings}
+
+    @classmethod
+    def _read(cls, folder: Path, fields_of: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        path = folder / "config.json"
+        if not path.is_file():
+            hint = "; this is an adapter, for --adapter" if (folder / "adapter_config.json").is_file() else ""
+            raise UserError(f"{folder}: no config.json{hint}")
+        raw = read_json_object(path)
+        try:
+            return TypeAdapter(cls).validate_python(fields_of(raw))
+        except ValidationError as error:
+            raise UserError(f"{path}: {first_problem(error)}") from None
+        except KeyError as error:
+            raise UserError(f"{path}: the key {error} is missing") from None
+        except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+            raise UserError(f"{path}: {error}") from None
+
+
+# These mean the same in every family. Any other field of `DecoderConfig` is for a family to fill in.
 _SHARED_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings"),
@@ -23,8 +74,8 @@ _SHARED_KEYS = (
 
 
 @dataclass(frozen=True)
-class ModelConfig(Shape):
-    network, peft_task, can_compile = "cplcore.model.decoder:Decoder", "CAUSAL_LM", True
+class DecoderConfig(NetworkConfig):
+    peft_task, can_compile = "CAUSAL_LM", True
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -88,12 +139,12 @@ def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     expected = f"{CLASS_NAMES.get(str(family), family)}ForCausalLM"
     architecture = (raw.get("architectures") or [expected])[0]
     if family not in FAMILIES or architecture.lower() != expected.lower():
-        supported = ", ".join([*FAMILIES, *ENCODER_DECODERS])
+        supported = ", ".join([*FAMILIES, *ENCODER_DECODER_TYPES])
         raise ValueError(f"unsupported architecture {architecture} ({family}); supported: {supported}")
     if raw.get("quantization_config"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported")
 
-    own = resolve_name(f"cplcore.model.families.{FAMILIES[family]}")(raw)
+    own = FAMILIES[family](raw)
     fields = {key: raw[key] for key in _SHARED_KEYS if key in raw} | own
     if fields.setdefault("activation", raw.get("hidden_act", "silu")) not in get_args(Activation):
         raise ValueError(f"unsupported hidden_act {fields['activation']!r}")

@@ -1,4 +1,4 @@
-"""One decoder for all families. `ModelConfig` says where they differ.
+"""One decoder for all families. `DecoderConfig` says where they differ.
 
 Tokens are one flat run of N rows, with no batch axis. Which rows see which is up to the `attend` that the caller
 passes: a prompt tree in training, a key-value cache in decoding.
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from cpl_kernels import layers, tree_attention
-from cplcore.model import decoder_costs
-from cplcore.model.config import ModelConfig
-from cplcore.model.key_values import KeyValues
+from cplcore.model import costs
+from cplcore.model.config import DecoderConfig
+from cplcore.model.kv_cache import DecoderKVCache
 from cplcore.model.network import COMPILED_AWAY, Kernels, Network, Projection
 from cplcore.model.packing import Attend, Completion, PackedBatch
 from cplcore.model.rope import Rope
@@ -53,7 +53,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 class Layer(nn.Module):
     """Takes and gives the residual stream as `x` and an `update` still to be added, so that the next norm adds it."""
 
-    def __init__(self, config: ModelConfig, number: int) -> None:
+    def __init__(self, config: DecoderConfig, number: int) -> None:
         super().__init__()
         hidden, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
         self.number, self.head_dim, self.kv_heads, self.eps = number, config.head_dim, config.num_key_value_heads, eps
@@ -112,7 +112,7 @@ class Layer(nn.Module):
         return after(self, context.kernels, *going_on)
 
 
-def _norm_names(config: ModelConfig) -> dict[str, str]:
+def _norm_names(config: DecoderConfig) -> dict[str, str]:
     q, k = ("query_layernorm", "key_layernorm") if config.rope_style == "norm_last" else ("q_norm", "k_norm")
     return {
         "attention_norm": "input_layernorm",
@@ -125,11 +125,10 @@ def _norm_names(config: ModelConfig) -> dict[str, str]:
 
 
 class Decoder(Network):
-    config: ModelConfig
+    config: DecoderConfig
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.hidden_size))
         self.layers = nn.ModuleList(Layer(config, number) for number in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -179,18 +178,18 @@ class Decoder(Network):
     def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch:
         return PackedBatch(completions, device)
 
-    def among_ancestors(self, tree: layers.Tree) -> Attend:
+    def tree_attend(self, tree: layers.Tree) -> Attend:
         options, backend = self.config.attention_of, self.kernels.attention
         return lambda layer, q, k, v: tree_attention(q, k, v, tree, **options(layer), backend=backend).flatten(1)
 
-    def scored_states(self, batch: PackedBatch) -> Tensor:
-        return self(batch.tree.tokens, batch.tree.positions, self.among_ancestors(batch.tree), batch.rows)
+    def scored_hidden_states(self, batch: PackedBatch) -> Tensor:
+        return self(batch.tree.tokens, batch.tree.positions, self.tree_attend(batch.tree), batch.rows)
 
-    def new_cache(self, rows: int) -> KeyValues:
-        return KeyValues(self, rows)
+    def new_cache(self, rows: int) -> DecoderKVCache:
+        return DecoderKVCache(self, rows)
 
     def useful_flops(self, batch: PackedBatch) -> int:
-        return decoder_costs.useful_flops(self, self.config, batch)
+        return costs.useful_flops(self, self.config, batch)
 
     def activations(self, lora_dropout: float) -> int:
-        return decoder_costs.activations(self, self.config, lora_dropout)
+        return costs.activations(self, self.config, lora_dropout)

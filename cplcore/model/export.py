@@ -1,23 +1,76 @@
-"""A model with its adapter merged, its tokenizer and a card."""
+"""Writing a checkpoint that transformers loads, and the export: a model with its adapter merged, and a card."""
 
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from cplcore.model.card import model_card
-from cplcore.model.loaded import LoadedNetwork
-from cplcore.model.lora import Lora, projections
+from cplcore.corpus.languages import name_or_code
+from cplcore.model.checkpoint import INDEX_FILE, WEIGHTS_FILE
+from cplcore.model.lora import Lora, merge_lora, projections
+from cplcore.model.metadata import AdapterMetadata
 from cplcore.model.model import Model
 from cplcore.model.network import Network
-from cplcore.model.saving import write_model
-from cplcore.model.settings import ExportSettings, KernelSettings
-from cplcore.model.source import Notes
-from cplcore.model.whole_folder import replacing_whole
+from cplcore.model.tensors import SHARD_BYTES, full_tensor, only_finite, save_tensors
+from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.prompts.usage import as_code
+from cplcore.runtime.devices import dtype_name
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import write_lines
+from cplcore.runtime.files import write_json, write_lines
+from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.runtime.text import read_json_object
+from cplcore.settings import Direction, PromptSettings
+
+_CARD = """---
+library_name: {library}
+pipeline_tag: translation
+tags: [cpl]
+---
+
+# {title}
+
+{origin} The base model's licence applies.
+
+## Prompts
+
+{caveat}{usage}
+
+{builders} these prompts from `cpl.json`."""
+
+
+def model_card(model: Model, dtype: str, drift: object) -> str:
+    recorded, name = model.recorded_prompting, model.checkpoint.name
+    has_languages = bool(recorded.get("src_lang") and recorded.get("tgt_lang"))
+    settings = PromptSettings().after(recorded)
+    direction = model.checkpoint.prompter(settings, model.tokenizer).example_direction()
+    settings = settings.model_copy(update=direction.languages)
+    shown = " to ".join(map(name_or_code, direction.languages.values()))
+    # With a small budget the placeholders themselves would be cut.
+    prompter = model.checkpoint.prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
+
+    # A folder's path means nothing to the card's readers, and may be private.
+    base = Path(name).resolve().name if Path(name).is_dir() else name
+    merged = " with a LoRA adapter merged in float32" if model.adapter else ""
+    caveat = (
+        f"No one direction was recorded, so these are shown for {shown}.\n"
+        if "prompts" in recorded or "prompt_file" in recorded
+        else f"The training prompts were not recorded. These are CPL's defaults, shown for {shown}.\n"
+    )
+    return _CARD.format(
+        title=f"{shown} translation" if has_languages else "A translation model",
+        origin=f"{as_code(base)}{merged}, saved in {dtype}." + (f" Rounding added {drift}." if drift else ""),
+        caveat="" if has_languages else caveat,
+        library=model.config.library,
+        builders="`cpl translate --model` and `cplcore.build_prompt` build"
+        if model.config.follows_instructions
+        else "`cpl translate --model` builds",
+        usage=prompter.usage(settings),
+    )
 
 
 class Drift(NamedTuple):
@@ -45,41 +98,90 @@ def measure_drift(model: Network, dtype: torch.dtype) -> Drift:
     return Drift((error / size) ** 0.5, lost / updated) if size else Drift(0.0, 0.0)
 
 
-def _write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
-    """From a copy of its own, so that `model` stays on its device and in its type."""
-    loaded = LoadedNetwork(model.source, KernelSettings(device="cpu", dtype="float32"), Ranks("cpu"), keep_loaded=True)
-    loaded.adapter, dtype, drift = model.adapter, getattr(torch, type_name), None
-    if model.adapter and dtype != torch.float32:
-        drift = measure_drift(loaded.unmerged(), dtype)
-    merged = loaded.for_inference()
-    if not all(weight.to(dtype).isfinite().all() for weight in merged.parameters()):
-        raise UserError(f"the merged weights are not all finite in {type_name}")
-    notes = Notes(model.recorded_prompting, learned_context=model.learned_context)
-    write_model(folder, merged, model.tokenizer, dtype, loaded.ranks, notes)
-    write_lines(folder / "README.md", [model_card(model, type_name, drift)])
-    return drift
-
-
-def _export(model: Model, out: Path, dtype: str) -> None:
-    source, adapter = model.source, model.adapter and model.adapter.name
-    if out.exists() and any(Path(own).exists() and out.samefile(own) for own in (source.folder, adapter) if own):
+def export_model(model: Model, out: Path, dtype: str, inputs: Mapping[Path, str] | None = None) -> None:
+    """Write the export, on one rank. A command gives its `inputs`, as to `RunFolder`."""
+    checkpoint, adapter = model.checkpoint, model.adapter and model.adapter.name
+    if out.exists() and any(
+        Path(path).exists() and out.samefile(path) for path in (checkpoint.folder, adapter) if path
+    ):
         raise UserError(f"--out {out} is the model or the adapter itself; choose another")
-    source.require_unchanged()  # its config and tokenizer are copied
-    files = {"model": source.name, "revision": source.revision, "adapter": adapter}
-    record: dict[str, Any] = {"settings": files | {"out": str(out), "dtype": dtype}}
-    with replacing_whole(out, "export", record) as folder:
-        drift = _write_merged(model, folder, dtype)
-        record["drift"] = drift and drift._asdict()
+    checkpoint.require_config_unchanged()  # its config and tokenizer are copied
+    folder = RunFolder(out, "export", Ranks("cpu"), inputs)
+    names = {"model": checkpoint.name, "revision": checkpoint.revision, "adapter": adapter}
+    folder.record["settings"] = names | {"out": str(out), "dtype": dtype}
+    with folder.replacing_all() as new_folder:
+        drift = _write_merged(model, new_folder, dtype)
+        folder.record["drift"] = drift and drift._asdict()
     if drift:
         log.warning("rounding to %s added %s; --dtype float32 keeps it whole", dtype, drift)
     log.info("the merged model is in %s", out)
 
 
-def export(model: Model, out: StrPath, **options: Any) -> None:
-    """Write the model with its adapter merged, as a checkpoint that transformers loads. Every rank must call this.
+@torch.inference_mode(False)
+def _write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
+    """Merge in a separate copy, so that `model` stays on its device and in its type."""
+    dtype, drift = getattr(torch, type_name), None
+    with stopwatch.loading():
+        network = model.open_weights().new_network(torch.device("cpu"), torch.float32)
+    if model.adapter:
+        model.adapter.load_into(network)
+        drift = measure_drift(network, dtype) if dtype != torch.float32 else None
+        merge_lora(network)
+    if not all(weight.to(dtype).isfinite().all() for weight in network.parameters()):
+        raise UserError(f"the merged weights are not all finite in {type_name}")
+    metadata = AdapterMetadata(model.recorded_prompting, learned_context=model.learned_context)
+    write_checkpoint(folder, network, model.tokenizer, dtype, Ranks("cpu"), metadata)
+    write_lines(folder / "README.md", [model_card(model, type_name, drift)])
+    return drift
 
-    The one option is `dtype`. `out` is a new folder, an empty one, or an earlier export.
+
+def write_checkpoint(
+    folder: Path,
+    network: Network,
+    tokenizer: ModelTokenizer,
+    dtype: torch.dtype,
+    ranks: Ranks,
+    metadata: AdapterMetadata | None = None,
+) -> None:
+    """Write a checkpoint that transformers 4 and 5 load, with the config that lies beside the tokenizer's files.
+
+    Every rank walks the tensors, which may gather them, and rank 0 writes. The hub library's writer wants all at once.
     """
-    settings = ExportSettings.checked(options)
-    model.ranks.require_joined()
-    model.ranks.on_main(lambda: _export(model, Path(out), settings.dtype))
+    tensors = only_finite((name, tensor.to(dtype)) for name, tensor in checkpoint_tensors(network))
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(_in_shards(tensors, keep=ranks.is_main), 1):
+        name = f"model-{number:05d}.safetensors"
+        ranks.on_main(partial(save_tensors, folder / name, shard))
+        weight_map |= dict.fromkeys(shard, name)
+
+    def write_small_files() -> None:
+        if len(shards := set(weight_map.values())) == 1:
+            (folder / shards.pop()).rename(folder / WEIGHTS_FILE)
+        else:
+            size = sum((folder / name).stat().st_size for name in shards)
+            write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        config = network.config.exported(read_json_object(tokenizer.folder / "config.json"))
+        write_json(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)))
+        tokenizer.write_files(folder, metadata.direction if metadata else Direction())
+        if metadata:
+            metadata.write(folder)
+
+    ranks.on_main(write_small_files)
+
+
+def checkpoint_tensors(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """Yield the base weights under their checkpoint names."""
+    for weight, parts in network.checkpoint_layout():
+        yield from zip(parts, full_tensor(weight).split(list(parts.values())), strict=True)
+
+
+def _in_shards(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.to("cpu" if keep else "meta", copy=True)
+        size += tensor.nbytes
+    yield shard

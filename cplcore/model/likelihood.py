@@ -1,13 +1,14 @@
 """How likely the model finds given translations, from the packed pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from cplcore import legacy
 from cplcore.model.model import Model
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion
@@ -25,7 +26,7 @@ def _batches(
     model: Model, trees: Sequence[_Answers], cut_off: bool, numbers: list[int]
 ) -> Iterator[dict[int, list[Completion]]]:
     batch: dict[int, list[Completion]] = {}
-    tokens, positions = 0, model.source.config.max_positions
+    tokens, positions = 0, model.config.max_positions
     # Sorted, so that prompts that start alike share their start.
     for number in sorted(numbers, key=lambda number: [turn["content"] for turn in as_messages(trees[number][0])]):
         (prompt,) = model.tokenizer.encode_prompts([trees[number][0]])
@@ -45,7 +46,7 @@ def _batches(
 def _summed(
     model: Model, trees: Sequence[_Answers], cut_off: bool, numbers: list[int]
 ) -> Iterator[tuple[int, list[float]]]:
-    packed_pass = PackedPass(model.loaded.for_inference())
+    packed_pass = PackedPass(model.inference_network())
     for batch in _batches(model, trees, cut_off, numbers):
         completions = [completion for own in batch.values() for completion in own]
         with torch.inference_mode(), out_of_memory_advice("lower --cache-gb or --context-tokens"):
@@ -66,11 +67,13 @@ def answer_logprobs(
         answers[prompt].add(answer)
     whole = ((prompt, sorted(own)) for prompt, own in answers.items())
     trees = [(prompt, own[i : i + _MOST_ANSWERS]) for prompt, own in whole for i in range(0, len(own), _MOST_ANSWERS)]
-    keys, former = (
-        [digest(["logprobs", key, tree, *["cut off"] * cut_off]) for tree in trees]
-        for key in (model.journal_key, model.coarse_key)
-    )
-    results = journal.map(keys, partial(_summed, model, trees, cut_off), description, "prompt", former)
+
+    def keys(model_keys: Iterable[str]) -> Iterator[str]:
+        return (digest(["logprobs", key, tree, *["cut off"] * cut_off]) for key in model_keys for tree in trees)
+
+    former_keys = keys(legacy.former_model_keys(model, for_generation=False))
+    work = partial(_summed, model, trees, cut_off)
+    results = journal.map(list(keys([model.journal_key])), work, description, "prompt", former_keys)
     found = {
         (prompt, answer): value
         for (prompt, own), values in zip(trees, results, strict=True)

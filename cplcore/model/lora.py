@@ -136,6 +136,7 @@ def initialise_lora(model: Network, seed: int) -> None:
 @torch.no_grad()
 def merge_lora(model: Network) -> None:
     """Fold the adapter into the weights. They must be float32: 16 bits can round half of a small update away."""
+    model.is_merged = True
     for projection, _ in projections(model):
         if isinstance(lora := projection.lora, Lora):
             if projection.weight.dtype != torch.float32:

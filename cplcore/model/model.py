@@ -1,28 +1,59 @@
 """A model that is loaded once, and then trained, decoded and evaluated, with one adapter after another."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
 
 from cplcore.corpus.corpus import Corpus, Data
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import require_two_languages
 from cplcore.corpus.reading import as_corpus
-from cplcore.model.adapter import WEIGHTS_FILE, Adapter, read_adapter
-from cplcore.model.backends import start_interpreter
-from cplcore.seq2seq.source import open_source
-from cplcore.model.loaded import LoadedNetwork
-from cplcore.model.settings import ModelSettings
-from cplcore.model.source import NOTES_FILE, ModelSource
+from cplcore.defaults import ENCODER_DECODER_WINDOW
+from cplcore.method import Condition
+from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, read_adapter
+from cplcore.model.backends import KernelChoice, Use, choose_kernels, start_interpreter
+from cplcore.model.checkpoint import Checkpoint
+from cplcore.model.config import NetworkConfig
+from cplcore.model.families import ENCODER_DECODER_TYPES
+from cplcore.model.hub import SMALL_FILES, local_folder
+from cplcore.model.lora import merge_lora
+from cplcore.model.metadata import METADATA_FILE
+from cplcore.model.network import Kernels, Network
+from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.chat_files import template_in
-from cplcore.prompts.settings import Condition, ConditionSettings, PromptSettings
-from cplcore.runtime.defaults import ENCODER_DECODER_WINDOW
+from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.runtime.cache import cached, evictable
+from cplcore.runtime.devices import free_memory, pick_dtype
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import digest
+from cplcore.runtime.files import StrPath, digest, file_stamp
+from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.text import optional_json_object
+from cplcore.settings import ConditionSettings, Languages, ModelSettings, PromptSettings
+
+
+def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+    """Open a decoder-only model's or an encoder-decoder's checkpoint, from a folder or the hub."""
+    folder = local_folder(name, SMALL_FILES, revision)
+    if optional_json_object(folder / "config.json").get("model_type") in ENCODER_DECODER_TYPES:
+        from cplcore.seq2seq.checkpoint import Seq2SeqCheckpoint
+
+        return Seq2SeqCheckpoint(name, revision, folder)
+    return Checkpoint(name, revision, folder)
+
+
+def _shared_checkpoint(name: str, revision: str | None) -> Checkpoint:
+    """Return a checkpoint that a recipe's next stage takes over, and whose weights make room for a metric's."""
+    files = sorted(filter(Path.is_file, Path(name).iterdir())) if Path(name).is_dir() else []
+    key = name, revision, list(map(file_stamp, files))  # a hub's snapshot never changes
+    checkpoint = cached("checkpoint", key, partial(open_checkpoint, name, revision), Checkpoint.unload)
+    evictable[checkpoint] = None
+    return checkpoint
 
 
 class Model:
@@ -34,49 +65,77 @@ class Model:
 
     def __init__(
         self,
-        model: StrPath,
+        model: StrPath | ModelSettings,
         adapter: StrPath | None = None,
         *,
         ranks: Ranks | None = None,
         keep_loaded: bool = True,
         **options: Any,
     ) -> None:
-        self.settings = settings = ModelSettings.checked(options | {"model": os.fspath(model)})
-        self.ranks = ranks = ranks or Ranks(settings.device)
-        if settings.device not in ("auto", ranks.device.type):
-            raise UserError(
-                f"the ranks are on {ranks.device.type}, not {settings.device}; give the device to join_ranks"
-            )
-        start_interpreter(settings.backend, ranks.device)
-        self.loaded = LoadedNetwork(open_source(settings.model, settings.revision), settings, ranks, keep_loaded)
-        self.use_adapter(adapter)
+        # A command has validated its options already.
+        settings = (
+            model if isinstance(model, ModelSettings) else ModelSettings.checked(options | {"model": os.fspath(model)})
+        )
+        self.settings, self.ranks = settings, ranks or Ranks(settings.device)
+        device = self.ranks.device
+        if settings.device not in ("auto", device.type):
+            raise UserError(f"the ranks are on {device.type}, not {settings.device}; give the device to join_ranks")
+        start_interpreter(settings.backend, device)
+        self._open_checkpoint = open_checkpoint if keep_loaded else _shared_checkpoint
+        self._use_checkpoint(settings.model, settings.revision)
+        if settings.compile and not self.config.can_compile:
+            raise UserError(f"--compile is only for decoder-only models, and {settings.model} is none")
+        self.dtype = pick_dtype(settings.dtype, device)
+        self.kernels = Kernels.all_on(settings.backend)
+        self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=self.ranks))
+        self._training_network: Network | None = None
+        self.use_adapter(adapter or settings.adapter)
+
+    def _use_checkpoint(self, name: str, revision: str | None = None) -> None:
+        self.checkpoint = self._open_checkpoint(name, revision)
+        self.config: NetworkConfig = self.checkpoint.config
+        self._warned_of_head = False
+
+    def replace_checkpoint(self, folder: Path) -> None:
+        """Go on from a full fine-tune's result, with no adapter."""
+        self.checkpoint.unload()
+        self._use_checkpoint(str(folder))
+        self.use_adapter(None)
+
+    # ---- The adapter, and the prompts that go with it ----
 
     def use_adapter(self, adapter: StrPath | Adapter | None) -> None:
         """Change to the adapter in a folder or on the hub, or go without one. The base model stays loaded."""
         if isinstance(adapter, str | os.PathLike):
-            adapter = read_adapter(os.fspath(adapter), self.source.config) if adapter else None
-        recorded = self.source.notes.prompting | (adapter.notes.prompting if adapter else {})
+            adapter = read_adapter(os.fspath(adapter), self.checkpoint.empty_network()) if adapter else None
+        recorded = self.checkpoint.metadata.prompting | (adapter.metadata.prompting if adapter else {})
         prompting = self.settings.part(PromptSettings).after(recorded)
-        named = {"preset", "context_tokens", "context_stride", "source_before"} & prompting.model_fields_set
-        self.chosen_window = {} if named or self.source.config.follows_instructions else ENCODER_DECODER_WINDOW
+        names_window = {"preset", "context_tokens", "context_stride", "source_before"} & prompting.model_fields_set
+        self.chosen_window = {} if names_window or self.config.follows_instructions else ENCODER_DECODER_WINDOW
         prompting = prompting.model_copy(update=self.chosen_window)
         if self.settings.languages:  # one may be the user's and the other the adapter's
             require_two_languages(prompting.src_lang, prompting.tgt_lang)
+        self._use_tokenizer(prompting.chat_template, adapter)
+        self.adapter, self.recorded_prompting, self.prompting = adapter, recorded, prompting
+        self.prompter = self.checkpoint.prompter(prompting, self.tokenizer)
+
+    def _use_tokenizer(self, use_template: bool, adapter: Adapter | None) -> None:
         try:
-            self.tokenizer = self.source.tokenizer(prompting.chat_template, adapter.chat_files if adapter else ())
+            tokenizer = self.checkpoint.tokenizer(use_template, adapter.chat_files if adapter else ())
         except UserError as error:
             if adapter and adapter.chat_files:
                 raise UserError(f"with the chat template and tokenizer of {adapter.name}: {error}") from None
             raise
-        self.recorded_prompting, self.prompting = recorded, prompting
-        self.loaded.adapter = adapter
-        self.prompter = self.source.prompter(prompting, self.tokenizer)
+        lacks_template = use_template and isinstance(tokenizer, ChatTokenizer) and not tokenizer.uses_template
+        if lacks_template and tokenizer is not vars(self).get("tokenizer"):
+            log.info("%s has no chat template, so its prompts are plain text", self.checkpoint.name)
+        self.tokenizer: ModelTokenizer = tokenizer
 
     def keep_window(self, recorded: dict[str, Any]) -> None:
         """Take a resumed run's context window in place of one that was chosen."""
         if self.chosen_window and "source_before" in recorded:
             self.prompting = self.prompting.model_copy(update={"source_before": recorded["source_before"]})
-            self.prompter, self.chosen_window = self.source.prompter(self.prompting, self.tokenizer), {}
+            self.prompter, self.chosen_window = self.checkpoint.prompter(self.prompting, self.tokenizer), {}
 
     def save(self, folder: StrPath) -> None:
         """Write the adapter in PEFT's format, to a new folder or over one of ours. Every rank must call this."""
@@ -84,80 +143,125 @@ class Model:
         if not (adapter := self.adapter):
             raise UserError("this model has no adapter to save")
         self.ranks.require_joined()
-        is_ours = all((path / name).is_file() for name in (NOTES_FILE, WEIGHTS_FILE))
+        is_ours = all((path / name).is_file() for name in (METADATA_FILE, ADAPTER_WEIGHTS_FILE))
         if self.ranks.on_main(lambda: path.exists() and not is_ours and (path.is_file() or any(path.iterdir()))):
             raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
         if not adapter.chat_files and self.ranks.on_main(lambda: template_in(path)):
             raise UserError(f"{folder} holds a chat template that is not this adapter's; choose another folder")
-        with self.ranks.atomic_folder(path, keep_others=True) as partial:
-            self.ranks.on_main(lambda: adapter.write(partial))
+        with self.ranks.atomic_folder(path, keep_others=True) as new_folder:
+            self.ranks.on_main(lambda: adapter.write(new_folder))
 
-    def corpus_of(self, data: Data, options: dict[str, Any]) -> Corpus:
-        """In the languages among a call's options, or else in the model's."""
-        asked = {side: options[side] for side in Direction._fields if options.get(side)}
-        return as_corpus(data, self.settings.languages | asked, self.prompting.languages)
+    # ---- Corpora and conditions ----
 
-    @property
-    def source(self) -> ModelSource:
-        return self.loaded.source
-
-    @property
-    def adapter(self) -> Adapter | None:
-        return self.loaded.adapter
+    def read_corpus(self, data: Data, languages: Languages | None = None) -> Corpus:
+        """Read `data` in the languages of a call's settings, or else in the model's."""
+        given = self.settings.languages | (languages.languages if languages else {})
+        return as_corpus(data, given, self.prompting.languages)
 
     @property
     def learned_context(self) -> bool:
-        """As measured at the end of its latest training."""
-        return (self.adapter or self.source).notes.learned_context
+        """Whether an encoder-decoder could use context at the end of its latest training."""
+        return (self.adapter or self.checkpoint).metadata.learned_context
 
     @property
     def reads_context(self) -> bool:
-        """Whether it can tell a context from its source."""
-        return self.source.config.follows_instructions or self.learned_context
-
-    def check_conditions(self, conditions: tuple[Condition, ...]) -> tuple[Condition, ...]:
-        """Before it decodes under conditions that were named."""
-        if "ctx" in conditions and not self.reads_context:
-            log.warning("this model has not learned to use context, so under ctx it may translate the context instead")
-        return conditions
+        """Whether the model can tell a context from the sentence to translate."""
+        return self.config.follows_instructions or self.learned_context
 
     def conditions_for(
         self, corpus: Corpus, settings: ConditionSettings, needs_both: bool = False
     ) -> tuple[Condition, ...]:
-        """To decode under: those that are named, and else those that the model can use."""
+        """Return the conditions to decode under: those that the user named, or else those that the model can use."""
         conditions = self.prompter.conditions_for(corpus, settings)
-        if "ctx" in conditions and not (self.reads_context or settings.condition or needs_both):
-            log.info("this model has not learned to use context, so chose --condition sent")
-            return ("sent",)
-        return self.check_conditions(conditions)
+        if "ctx" in conditions and not self.reads_context:
+            if not (settings.condition or needs_both):
+                log.info("this model has not learned to use context, so chose --condition sent")
+                return ("sent",)
+            log.warning("this model has not learned to use context, so under ctx it may translate the context instead")
+        return conditions
+
+    # ---- The network on the device ----
+
+    def open_weights(self) -> Checkpoint:
+        """Return the checkpoint, with its weights checked. This may download them, so check other inputs first."""
+        checkpoint, adapter = self.checkpoint, self.adapter
+        if checkpoint.stored_config.tie_word_embeddings != self.config.tie_word_embeddings and not self._warned_of_head:
+            message = "%s: lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
+            log.warning(message, checkpoint.folder)
+            self._warned_of_head = True
+        if adapter and adapter.metadata.base_fingerprint not in (None, checkpoint.fingerprint):
+            raise UserError(
+                f"{adapter.name}: this adapter is for another model: {checkpoint.name} has the same shape but other "
+                f"weights. If that is meant, remove base_fingerprint from the adapter's {METADATA_FILE}"
+            )
+        return checkpoint
+
+    def check_kernels(self, trains_base: bool = False, label_smoothing: float = 0.0) -> KernelChoice:
+        """Try the kernels, and agree on them. Every rank must call this, even one that will get no work."""
+        use = Use(self.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
+        with stopwatch.loading():
+            choice = self._choose_kernels(use)
+        self.kernels = choice.kernels
+        return choice
+
+    @torch.inference_mode(False)  # weights that were made under a caller's could never be trained
+    def training_network(self) -> Network:
+        """Return the network with a copy of the adapter beside the base weights. `adapter` itself stays as it is."""
+        with stopwatch.loading():
+            network = self.open_weights().base_network(self.ranks.device, self.dtype)
+            network.kernels, network.compiled = self.kernels, bool(self.settings.compile)
+            if self.adapter:
+                self.adapter.load_into(network)
+        return network
+
+    def inference_network(self) -> Network:
+        """Return the network to decode and score with. In float32 the adapter is merged, which is faster."""
+        if self._training_network:
+            return self._training_network
+        network = self.checkpoint.network
+        if network and self.adapter and network.inference_adapter is self.adapter:
+            return network
+        network = self.training_network()
+        if self.adapter and self.dtype == torch.float32:
+            with stopwatch.loading():
+                merge_lora(network)
+        network.inference_adapter = self.adapter
+        return network
+
+    @contextmanager
+    def using_training_network(self, network: Network) -> Iterator[None]:
+        """Let inference use a trainer's network, without merging or replacing its adapter."""
+        self._training_network = network
+        try:
+            yield
+        finally:
+            self._training_network = None
+            free_memory(network.head.device)  # or the steps would pin the KV cache's block, which FSDP's streams need
+
+    # ---- What a run records of its model ----
 
     @property
-    def described(self) -> dict[str, Any]:
-        """For run.json."""
-        names = {"model": self.source.name, "adapter": self.adapter and self.adapter.name}
+    def recorded_settings(self) -> dict[str, Any]:
+        names = {"model": self.checkpoint.name, "adapter": self.adapter and self.adapter.name}
         return names | self.prompting.model_dump(mode="json")
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
-        """What release 1 knew a model by."""
-        return {
-            "model": self.loaded.weights.fingerprint,
-            "adapter": self.adapter.fingerprint if self.adapter else None,
-        }
+        return {"model": self.open_weights().fingerprint, "adapter": self.adapter.fingerprint if self.adapter else None}
 
     @property
     def identity(self) -> str:
         """A hash of all that decides the model's outputs, but with only a sample of its weights."""
-        weights = self.loaded.weights
+        checkpoint = self.open_weights()
         # Without defaults, so that a field which a later release adds leaves stored runs their identity.
-        config = TypeAdapter(type(weights.config)).dump_python(weights.config, exclude_defaults=True)
-        return digest([self.fingerprints, weights.identity, config, self.tokenizer.identity])
+        config = TypeAdapter(type(self.config)).dump_python(checkpoint.stored_config, exclude_defaults=True)
+        return digest([self.fingerprints, checkpoint.sampled_hash, config, self.tokenizer.identity])
+
+    @property
+    def sampled_key(self) -> str:
+        """The identity and the dtype, which are enough inside a run that has checked the `full_hash` already."""
+        return digest([self.identity, str(self.dtype)])
 
     @property
     def journal_key(self) -> str:
-        return digest([self.coarse_key, self.loaded.weights.contents])
-
-    @property
-    def coarse_key(self) -> str:
-        """Enough in a run that is held to its weights. Release 2 (dca7f56) kept its journals under it."""
-        return digest([self.identity, str(self.loaded.dtype)])
+        return digest([self.sampled_key, self.open_weights().full_hash])

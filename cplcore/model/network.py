@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from cpl_kernels import layers, linear_logprobs
 from cpl_kernels.layers import Backend, Listing
+from cplcore.model.config import NetworkConfig
 from cplcore.model.packing import Completion, PackedBatch
-from cplcore.model.shape import Shape
 from cplcore.prompts.tokens import Tokens
 
 Rows = NDArray[np.int64]
@@ -76,16 +75,24 @@ class Cache(ABC):
 
 
 class Network(nn.Module, ABC):
-    config: Shape
+    config: NetworkConfig
     layers: nn.ModuleList  # what FSDP gathers one at a time
     embedding: Tensor
     untied_head: Tensor | None
 
-    def __init__(self) -> None:
+    def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        self.kernels = Kernels()
+        self.config, self.kernels = config, Kernels()
+        self.is_merged = False  # whether an adapter has been added into the base weights
+        self.inference_adapter: object = None  # the adapter that is in the network, unchanged by any training
         self.compiled = self.activation_checkpointing = False
-        self.dropout = 0.0  # only inside `dropping_out`
+        self.dropout = 0.0  # only inside `network_dropout`
+
+    @classmethod
+    def empty(cls, config: NetworkConfig, dtype: torch.dtype = torch.float32) -> Self:
+        """Return a frozen network whose weights have shapes, but no memory yet."""
+        with torch.device("meta"):
+            return cls(config).to(dtype).requires_grad_(False)
 
     @property
     def head(self) -> Tensor:
@@ -108,7 +115,7 @@ class Network(nn.Module, ABC):
     def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch: ...
 
     @abstractmethod
-    def scored_states(self, batch: Any) -> Tensor:
+    def scored_hidden_states(self, batch: Any) -> Tensor:
         """The final hidden states of the `rows` of a batch from `pack`."""
 
     @abstractmethod
@@ -123,14 +130,8 @@ class Network(nn.Module, ABC):
         """Numbers for one packed token: what backward keeps, and two layers' worth that come and go meanwhile."""
 
 
-def empty_network(config: Shape, dtype: torch.dtype = torch.float32) -> Any:
-    """A frozen `Network` whose weights have shapes but no memory yet."""
-    with torch.device("meta"):
-        return resolve_name(config.network)(config).to(dtype).requires_grad_(False)
-
-
 @contextmanager
-def dropping_out(model: Network, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
+def network_dropout(model: Network, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
     """For one forward pass and its backward. Each `place` in a run has other masks, and the caller's draws stay."""
     device = model.head.device
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(probability)):
@@ -154,7 +155,7 @@ class PackedPass(nn.Module):
         """[completions, longest answer] float32: each answer token's log-probability, then zeros."""
         model = self.model
         logprobs = linear_logprobs(
-            model.scored_states(batch),
+            model.scored_hidden_states(batch),
             model.head,
             batch.targets,
             bias=model.head_bias,

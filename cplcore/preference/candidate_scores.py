@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.corpus.corpus import place_in_documents
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.metrics import COMET_WITH_CONTEXT
 from cplcore.metrics.consensus import consensus_name
 from cplcore.metrics.loading import MetricChoice, metric_version
 from cplcore.metrics.ranking import ranking_metric, score_sentences, try_metric
-from cplcore.evaluation.settings import MetricModels
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, CandidateSet, Records, keep_records
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import require_ours
-from cplcore.runtime.out_folder import OutFolder
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.settings import Direction, MetricModels
 
 WITHOUT_REFERENCES = "to go without, add --consensus, or use a --metric that needs none, such as cometkiwi"
 
@@ -32,7 +31,7 @@ def store_with_scores(
     name: str,
     consensus: bool,
     settings: MetricModels,
-    folder: OutFolder,
+    folder: RunFolder,
 ) -> list[CandidateSet] | Records[CandidateSet]:
     """`results` are those of `score_sentences`, by the metric `name`."""
     settings = settings.for_ranking(folder.ranks.device.type)
@@ -48,12 +47,8 @@ def store_with_scores(
                     candidate.scores[key] = value
             yield record.ranked_by(consensus_name(name) if consensus else name)
 
-    def remove_pairs(path: Path) -> None:
-        require_ours(path / PAIRS_FILE)
-        (path / PAIRS_FILE).unlink(missing_ok=True)  # they belong to the candidates being replaced
-
-    folder.on_main(remove_pairs)
-    folder.recorded["counts"] = {"candidates": sum((Counter(own["tallies"]) for own in results), Counter[str]())}
+    folder.remove(PAIRS_FILE)  # the pairs belong to the candidates that are being replaced
+    folder.record["counts"] = {"candidates": sum((Counter(own["tallies"]) for own in results), Counter[str]())}
     return keep_records(CandidateSet, scored(), folder, CANDIDATES_FILE)
 
 
@@ -78,7 +73,7 @@ def _check_context(records: Records[CandidateSet]) -> None:
 
 
 def _score_again(
-    records: Records[CandidateSet], choice: MetricChoice, consensus: bool, settings: MetricModels, folder: OutFolder
+    records: Records[CandidateSet], choice: MetricChoice, consensus: bool, settings: MetricModels, folder: RunFolder
 ) -> list[CandidateSet] | Records[CandidateSet]:
     rows = [Segment(r.doc or None, r.src, r.ref, direction=Direction(r.src_lang, r.tgt_lang)) for r in records]
     if not rows:
@@ -100,9 +95,9 @@ def _score_again(
         if (target := path / CANDIDATES_FILE).is_file() and _texts(Records(CandidateSet, target)) != texts:
             raise UserError(f"{target} holds other candidates, which these would replace; choose another --out")
 
-    folder.claim([CANDIDATES_FILE, PAIRS_FILE], extended=records.path)
+    folder.claim([CANDIDATES_FILE, PAIRS_FILE], rewritten_input=records.path)
     folder.on_main(require_same_candidates)
-    folder.recorded["settings"] |= settings.languages
+    folder.record["settings"] |= settings.languages
     try_metric(metric, sentences[0])
     results = score_sentences(metric, sentences, texts, folder.journal)
     metric.release()
@@ -110,7 +105,7 @@ def _score_again(
 
 
 def with_scores_of(
-    choice: MetricChoice, consensus: bool, records: Records[CandidateSet], settings: MetricModels, folder: OutFolder
+    choice: MetricChoice, consensus: bool, records: Records[CandidateSet], settings: MetricModels, folder: RunFolder
 ) -> Iterable[CandidateSet]:
     """With that metric's scores, which are computed unless they are stored with the same settings."""
     if records.path and records.path.is_fifo():

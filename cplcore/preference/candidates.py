@@ -1,25 +1,24 @@
 """Sampling candidates under both conditions, over the ranks and resumable."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from cplcore.corpus.corpus import Corpus, Data, Sentence, no_references
+from cplcore.corpus.corpus import Corpus, Sentence, no_references
 from cplcore.corpus.formats.segment import CONTEXT_ONLY
 from cplcore.decoding.generator import Generator, Translation
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.tasks import Wanted, sample_seed
+from cplcore.method import Condition
 from cplcore.metrics.loading import MetricChoice
 from cplcore.metrics.ranking import ranking_metric, score_sentences, try_metric
 from cplcore.model.model import Model
 from cplcore.preference.candidate_scores import WITHOUT_REFERENCES, store_with_scores
-from cplcore.preference.outside import outside_candidates
+from cplcore.preference.outside import Systems, outside_candidates
 from cplcore.preference.records import CANDIDATES_FILE, PAIRS_FILE, Candidate, CandidateSet, Records
-from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings
-from cplcore.prompts.settings import Condition
 from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.journal import Journal
-from cplcore.runtime.out_folder import Out, OutFolder
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.settings import SampleSettings
 
 _Drawn = dict[Condition, tuple[Prompt, list[Translation]]]
 
@@ -33,7 +32,7 @@ def _draw(
 ) -> list[_Drawn]:
     generator.require_same_texts(sentences)
     if not settings.decodes:
-        return generator.model.ranks.share_out(
+        return generator.model.ranks.map_shards(
             sentences, lambda own: [{c: (generator.prompter.prompt(s, c), []) for c in conditions} for s in own]
         )
     wanted: list[Wanted] = []
@@ -80,41 +79,37 @@ def _with_source(corpus: Corpus) -> list[Sentence]:
     return with_source
 
 
-def sample(
-    model: Model, corpus: Data, *, metric: MetricChoice = DEFAULT_RANKING, out: Out = None, **options: Any
+def sample_candidates(
+    model: Model,
+    whole: Corpus,
+    metric: MetricChoice,
+    settings: SampleSettings,
+    folder: RunFolder,
+    named: Systems | None = None,
 ) -> list[CandidateSet] | Records[CandidateSet]:
-    """Each sentence with its candidates, scored by a metric: a name, or a function as for `score`.
-
-    `add_outputs` is files, or a dict from a system's name to its file or texts. With `out`, the candidates are
-    written to that folder, and a call that was stopped resumes.
-    """
-    named = options["add_outputs"] if isinstance(options.get("add_outputs"), Mapping) else None
-    if named is not None:
-        options["add_outputs"] = list(named)
-    settings = SampleSettings.checked(options).with_defaults(model.prompting.languages)
+    """Return each sentence with its scored candidates, and write them to the folder."""
+    settings = settings.with_defaults(model.prompting.languages)
     generator = Generator(model, settings, Sampling(settings.temperature, settings.top_k, settings.top_p))
-    with OutFolder.of(out, "sample", model.ranks) as folder:
-        whole = model.corpus_of(corpus, options)
-        ranking = ranking_metric(metric, settings, model.ranks, whole, settings.consensus)
-        sentences = _with_reference(whole) if ranking.needs_reference else _with_source(whole)
-        outside = outside_candidates(whole, sentences, settings, named)
-        conditions = model.conditions_for(whole, settings)
-        folder.claim([CANDIDATES_FILE, PAIRS_FILE])
-        try_metric(ranking, sentences[0])
-        ranking.release()
-        if settings.decodes:
-            model.loaded.check_kernels()
+    ranking = ranking_metric(metric, settings, model.ranks, whole, settings.consensus)
+    sentences = _with_reference(whole) if ranking.needs_reference else _with_source(whole)
+    outside = outside_candidates(whole, sentences, settings, named)
+    conditions = model.conditions_for(whole, settings)
+    folder.claim([CANDIDATES_FILE, PAIRS_FILE])
+    try_metric(ranking, sentences[0])
+    ranking.release()
+    if settings.decodes:
+        model.check_kernels()
 
-        drawn = _draw(generator, sentences, conditions, settings, folder.journal)
-        contexts = model.ranks.share_out(sentences, lambda own: list(map(model.prompter.context, own)))
-        texts = [
-            [*(output.text for _, outputs in own.values() for output in outputs), *others.values()]
-            for own, others in zip(drawn, outside, strict=True)
-        ]
-        results = score_sentences(ranking, sentences, texts, folder.journal)
-        ranking.release()
-        records = map(_record, sentences, contexts, drawn, outside)  # made only as they are written
-        candidates = store_with_scores(records, results, ranking.name, settings.consensus, settings, folder)
-        used = settings.model_dump(mode="json") | model.described | {"metric": ranking.name}
-        folder.record(used, **(generator.record() if settings.decodes else {}))
-        return candidates
+    drawn = _draw(generator, sentences, conditions, settings, folder.journal)
+    contexts = model.ranks.map_shards(sentences, lambda own: list(map(model.prompter.context, own)))
+    texts = [
+        [*(output.text for _, outputs in own.values() for output in outputs), *others.values()]
+        for own, others in zip(drawn, outside, strict=True)
+    ]
+    results = score_sentences(ranking, sentences, texts, folder.journal)
+    ranking.release()
+    records = map(_record, sentences, contexts, drawn, outside)  # made only as they are written
+    candidates = store_with_scores(records, results, ranking.name, settings.consensus, settings, folder)
+    used = settings.model_dump(mode="json") | model.recorded_settings | {"metric": ranking.name}
+    folder.save_record(used, **(generator.record() if settings.decodes else {}))
+    return candidates

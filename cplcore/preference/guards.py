@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import regex
 
 from cplcore.preference.records import CandidateSet, Pair
-from cplcore.preference.settings import SelectSettings
+from cplcore.settings import SelectSettings
 
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー、-〿！-／：-？]"

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from cplcore.method import CONDITIONS
 from cplcore.preference.records import Pair
-from cplcore.prompts.settings import CONDITIONS
 from cplcore.prompts.tokens import Prompt
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.evaluation.hypotheses import aligned_outputs, system_names
 from cplcore.preference.records import FROM_MODEL, FROM_REFERENCE
-from cplcore.preference.settings import SampleSettings
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.files import StrPath
+from cplcore.settings import SampleSettings
 
 Systems = Mapping[str, StrPath | Iterable[str]]
 

@@ -9,9 +9,9 @@ from pydantic import PositiveFloat
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.json_rows import read_json_rows
 from cplcore.corpus.formats.rows import DirectionFilter, may_be
-from cplcore.corpus.formats.segment import Direction, Fields, Segment
+from cplcore.corpus.formats.segment import Fields, Segment
 from cplcore.corpus.languages import language_pair
-from cplcore.corpus.settings import CorpusFiles
+from cplcore.method import Condition
 from cplcore.preference.joined_pairs import rename_joined
 from cplcore.preference.records import Pair
 from cplcore.prompts.conversations import (
@@ -23,11 +23,11 @@ from cplcore.prompts.conversations import (
     require_in_prompt,
     unread_keys,
 )
-from cplcore.prompts.settings import Condition
 from cplcore.prompts.tokens import Prompt
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import InMemory, Record, validated
+from cplcore.settings import CorpusFiles, Direction
 
 _ALMA_SCORER = "kiwi_xcomet"  # the mean of the two, as in ALMA-R's paper
 _CHOSEN = ("chosen", "chosen_messages", "chosen_response")

@@ -3,21 +3,18 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import ConfigDict, PlainSerializer, PositiveFloat, model_validator
 
-from cplcore.corpus.formats.segment import Direction
-from cplcore.prompts.settings import Condition
+from cplcore.method import Condition, Kind
 from cplcore.prompts.tokens import Prompt, as_messages
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import json_line, write_lines
-from cplcore.runtime.out_folder import OutFolder
-from cplcore.runtime.settings import StrPath
+from cplcore.runtime.files import StrPath, json_line
+from cplcore.runtime.run_folder import RunFolder
 from cplcore.runtime.text import InMemory, Record, read_records, validated
+from cplcore.settings import Direction
 
-Kind = Literal["sent", "ctx", "cross-best", "cross-worst"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 CANDIDATES_FILE, PAIRS_FILE = "candidates.jsonl", "pairs.jsonl"
 FROM_MODEL, FROM_REFERENCE = "model", "reference"  # any other origin is the name of a system
 _StoredPrompt = Annotated[Prompt, PlainSerializer(lambda own: own if isinstance(own, str) else as_messages(own))]
@@ -132,15 +129,11 @@ class Records(Generic[_Line]):
         return list(iter(self))[place]
 
 
-def write_records(path: Path, records: Iterable[Record]) -> None:
-    write_lines(path, (json_line(record.model_dump(exclude_defaults=True)) for record in records))
-
-
 def keep_records(
-    kind: type[_Line], records: Iterable[_Line], folder: OutFolder, name: str
+    kind: type[_Line], records: Iterable[_Line], folder: RunFolder, name: str
 ) -> list[_Line] | Records[_Line]:
     """In the folder, by rank 0; where there is none, in every rank's memory."""
     if not folder.path:
         return list(records)
-    folder.on_main(lambda path: write_records(path / name, records))
+    folder.write([(name, (json_line(record.model_dump(exclude_defaults=True)) for record in records))])
     return Records(kind, folder.path / name, folder.on_main(lambda path: (path / name).stat().st_mtime_ns))

@@ -1,19 +1,37 @@
-"""From a sentence's scored candidates to at most four preference pairs."""
+"""Selecting the pairs of many sentences by the rules in `method.py`, with a record of what was left out."""
 
+import math
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
 
+from cplcore.corpus.formats.rows import DirectionFilter
+from cplcore.defaults import PREFERENCE_SENTENCES, as_flags, filter_defaults
 from cplcore.evaluation.comparison import defect
-from cplcore.preference.guards import count_words, guard_against
-from cplcore.preference.records import FROM_REFERENCE, KINDS, Candidate, CandidateSet, Kind, Pair
-from cplcore.preference.settings import SelectSettings
-from cplcore.prompts.settings import CONDITIONS, Condition
-
-MARGIN_TOLERANCE = 1e-9
-_OTHER: dict[Condition, Condition] = {"sent": "ctx", "ctx": "sent"}
-_score = attrgetter("score")
+from cplcore.method import KINDS, PairFilters, ProposedPair, propose_pairs, reason_to_drop
+from cplcore.metrics import COMET_FAMILY, METRICS
+from cplcore.metrics.consensus import consensus_name
+from cplcore.metrics.loading import MetricChoice, metric_name
+from cplcore.preference.candidate_scores import with_scores_of
+from cplcore.preference.guards import PairLengths, count_words, guard_against
+from cplcore.preference.records import (
+    CANDIDATES_FILE,
+    FROM_MODEL,
+    FROM_REFERENCE,
+    PAIRS_FILE,
+    Candidate,
+    CandidateSet,
+    Pair,
+    Records,
+    keep_records,
+)
+from cplcore.runtime.errors import UserError, log
+from cplcore.runtime.files import StrPath
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.settings import DEFAULT_RANKING, MetricModels, SelectSettings
 
 
 @dataclass
@@ -28,50 +46,16 @@ class SelectionCounts:
     rejected_origins: Counter[str] = field(default_factory=Counter)
 
 
-def _merit(candidate: Candidate) -> tuple[bool, float]:
-    """To be chosen, any whole candidate goes before one that was cut off."""
-    return not candidate.cut_off, candidate.score
+def sentence_pairs(sentence: CandidateSet, settings: SelectSettings, counts: SelectionCounts) -> list[Pair]:
+    """Return at most four pairs from one sentence's scored candidates, and count what was left out."""
+    filters = PairFilters._make(getattr(settings, name) for name in PairFilters._fields)
 
+    def propose(candidates: list[Candidate]) -> list[ProposedPair[Candidate]]:
+        return list(propose_pairs(candidates, sentence.prompts, settings.cross_losers))
 
-def _proposals(
-    candidates: list[Candidate], prompted: Container[str], settings: SelectSettings
-) -> Iterator[tuple[Kind, Condition, Candidate, Candidate]]:
-    """With the chosen one's condition. One from outside joins both pools, but is never a cross pair's loser."""
-    # max and min return the first of equals, which is the rule for ties.
-    own = {condition: [c for c in candidates if c.condition == condition] for condition in CONDITIONS}
-    outside = [candidate for candidate in candidates if not candidate.condition]
-    for condition in CONDITIONS:
-        if condition in prompted and (pool := own[condition] + outside):
-            yield condition, condition, max(pool, key=_merit), min(pool, key=_score)
-    if not all(own.values()):
-        return
-    leading = max(CONDITIONS, key=lambda condition: max(map(_merit, own[condition])))
-    winner, losers = max(own[leading] + outside, key=_merit), own[_OTHER[leading]]
-    if settings.cross_losers == "below":
-        losers = [loser for loser in losers if loser.score < winner.score]
-    if losers:
-        best, worst = max(losers, key=_score), min(losers, key=_score)
-        yield "cross-best", leading, winner, best
-        if worst.text != best.text:
-            yield "cross-worst", leading, winner, worst
+    def passing(proposals: list[ProposedPair[Candidate]]) -> list[ProposedPair[Candidate]]:
+        return [pair for pair in proposals if not reason_to_drop(pair, filters, count_words)]
 
-
-def _reason_to_drop(chosen: Candidate, rejected: Candidate, settings: SelectSettings) -> str | None:
-    lengths = count_words(chosen.text), count_words(rejected.text)
-    margin = chosen.score - rejected.score
-    reasons = {
-        "cut off": chosen.cut_off,
-        "same text": chosen.text == rejected.text,
-        "too short": min(lengths) < settings.min_words,
-        "too long": max(lengths) > settings.max_words,
-        "score too low": (rejected if settings.floor_on == "both" else chosen).score <= settings.min_score,
-        "margin too small": margin < settings.min_margin - MARGIN_TOLERANCE,
-        "margin too large": margin > settings.max_margin + MARGIN_TOLERANCE,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def select_pairs(sentence: CandidateSet, settings: SelectSettings, counts: SelectionCounts) -> list[Pair]:
     counts.sentences += 1
     usable = []
     for candidate in sentence.candidates:
@@ -81,19 +65,16 @@ def select_pairs(sentence: CandidateSet, settings: SelectSettings, counts: Selec
         else:
             usable.append(candidate)
 
-    proposals = list(_proposals(usable, sentence.prompts, settings))
+    proposals = propose(usable)
     if len(others := [candidate for candidate in usable if candidate.origin != FROM_REFERENCE]) < len(usable):
         # Where the filters drop a pair with the reference, the pair that it displaced may stand.
-        spare = [
-            own for own in _proposals(others, sentence.prompts, settings) if not _reason_to_drop(*own[2:], settings)
-        ]
-        kept = [own for own in proposals if not _reason_to_drop(*own[2:], settings)]
-        by_kind = {own[0]: own for own in (*proposals, *spare, *kept)}
+        by_kind = {pair.kind: pair for pair in (*proposals, *passing(propose(others)), *passing(proposals))}
         proposals = [by_kind[kind] for kind in KINDS if kind in by_kind]
     counts.dropped_pairs.update(["no candidate to reject"] * (len(KINDS) - len(proposals)))
     pairs = []
-    for kind, condition, chosen, rejected in proposals:
-        if reason := _reason_to_drop(chosen, rejected, settings):
+    for proposal in proposals:
+        kind, condition, chosen, rejected = proposal.kind, proposal.condition, proposal.chosen, proposal.rejected
+        if reason := reason_to_drop(proposal, filters, count_words):
             counts.dropped_pairs[reason] += 1
             continue
         counts.pairs[kind] += 1
@@ -116,3 +97,117 @@ def select_pairs(sentence: CandidateSet, settings: SelectSettings, counts: Selec
             )
         )
     return pairs
+
+
+ALL_DIRECTIONS: dict[str, Any] = {"src_lang": None, "tgt_lang": None}  # as options of `select`
+
+
+def listed_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common() if count) or "none"
+
+
+def _no_pairs(counts: SelectionCounts, path: Path | None) -> UserError:
+    advice = f"select again with --candidates {path} and looser filters" if path else "select again with looser filters"
+    if "cut off" in counts.dropped_pairs:
+        advice += ", or sample with a higher --length-ratio or --max-new-tokens"
+    return UserError(
+        f"no pair survives from {counts.sentences} sentences (removed candidates: "
+        f"{listed_counts(counts.removed_candidates)}; dropped pairs: {listed_counts(counts.dropped_pairs)}); {advice}"
+    )
+
+
+def _may_be_a_mix(records: Records[CandidateSet]) -> bool:
+    """Only then do the pairs name their directions. A pipe cannot be read twice to tell."""
+    if records.path and not records.path.is_file():
+        return True
+    directions = ((record.src_lang, record.tgt_lang) for record in records)
+    first = next(directions, None)
+    return any(direction != first for direction in directions)
+
+
+def _chosen_filters(first: list[CandidateSet], settings: SelectSettings) -> dict[str, Any]:
+    """For the metric that ranked a file's first sentences. Scores that name none are taken for the paper's."""
+    candidates = [candidate for sentence in first for candidate in sentence.candidates]
+    stored = candidates[0].scores if candidates else ()
+    names = (name for name in stored if all(own.scores.get(name) == own.score for own in candidates))
+    metric = next(names, "").removesuffix(consensus_name(""))
+    if "preset" in (given := settings.model_fields_set):
+        return {}
+    has_reference = any(candidate.origin == FROM_REFERENCE for candidate in candidates)
+    suited = filter_defaults(metric in COMET_FAMILY, metric in METRICS, len(first), has_reference) if metric else {}
+    chosen = {name: value for name, value in suited.items() if name not in given}
+    values = dict(settings) | chosen
+    for low, high in (("min_margin", "max_margin"), ("min_words", "max_words")):
+        if values[low] > values[high]:  # a default gives way to the other bound
+            chosen |= {low: 0} if high in given else {high: math.inf}
+    if chosen:
+        log.info("for %s and these sentences, chose %s", metric or "these scores", as_flags(chosen))
+    return chosen
+
+
+def _record_origin(folder: RunFolder, metric: MetricChoice | None, consensus: bool) -> None:
+    """Selecting again in the same folder replaces run.json, which must still say how the candidates were sampled."""
+    folder.record["settings"] |= {
+        "metric": "score" if metric is None else metric_name(metric),
+        "consensus": consensus,
+    }
+    sampled_with = folder.previous.get("sampled_with", folder.previous.get("settings", {}))
+    if sampled_with.get("model") and folder.on_main(lambda path: (path / CANDIDATES_FILE).is_file()):
+        folder.record["sampled_with"] = sampled_with
+
+
+def select_pairs(
+    candidates: StrPath | Iterable[Any],
+    settings: SelectSettings,
+    folder: RunFolder,
+    metric: MetricChoice | None = None,
+    consensus: bool = False,
+) -> list[Pair] | Records[Pair]:
+    """Return the candidates' pairs, and write them to the folder. Without a `metric`, their stored scores count."""
+    if consensus and metric is None:
+        metric = DEFAULT_RANKING
+    records, counts, lengths = Records(CandidateSet, candidates), SelectionCounts(), PairLengths()
+    unread = iter(records if metric is None else with_scores_of(metric, consensus, records, settings, folder))
+    first = list(islice(unread, PREFERENCE_SENTENCES))
+    sentences, settings = chain(first, unread), settings.model_copy(update=_chosen_filters(first, settings))
+    at_limits = Counter(folder.record.get("counts", {}).get("candidates"))  # what the metric has counted
+
+    def all_pairs() -> Iterator[Pair]:
+        is_mix = _may_be_a_mix(records)
+        directions = DirectionFilter(records.source, settings.direction, and_its_reverse=False)
+        for sentence in sentences:
+            if is_mix and directions.keep(sentence.src_lang or "", sentence.tgt_lang or "") is None:
+                continue
+            at_limits["cut off"] += sum(candidate.cut_off for candidate in sentence.candidates)
+            languages = {"src_lang": sentence.src_lang, "tgt_lang": sentence.tgt_lang} if is_mix else {}
+            lengths.add_sentence(own := sentence_pairs(sentence, settings, counts))
+            yield from (pair.model_copy(update=languages) for pair in own)
+        directions.require_some()
+        directions.report()
+        if not counts.pairs:
+            raise _no_pairs(counts, records.path)
+        if warning := lengths.warning():
+            log.warning("%s", warning)
+
+    folder.claim([PAIRS_FILE])
+    pairs = keep_records(Pair, all_pairs(), folder, PAIRS_FILE)
+    if not folder.is_recorded:  # as it has where the command line has just sampled into it
+        _record_origin(folder, metric, consensus)
+    filters = {name: value for name, value in settings if name not in MetricModels.model_fields}
+    filters |= {name: None for name, value in filters.items() if value in (-math.inf, math.inf)}  # JSON has none
+    folder.save_record(filters, counts=vars(counts) | {"candidates": at_limits}, lengths=vars(lengths))
+    return pairs
+
+
+def describe_selection(record: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that `cpl sample` prints, from the record that `select_pairs` made."""
+    counts = record["counts"]
+    yield f"{counts['pairs'].total()} pairs from {counts['sentences']} sentences: {listed_counts(counts['pairs'])}"
+    if {*counts["chosen_origins"], *counts["rejected_origins"]} != {FROM_MODEL}:
+        yield f"chosen from: {listed_counts(counts['chosen_origins'])}"
+        yield f"rejected from: {listed_counts(counts['rejected_origins'])}"
+    yield str(PairLengths(**record["lengths"]))
+    yield f"removed candidates: {listed_counts(counts['removed_candidates'])}"
+    yield f"dropped pairs: {listed_counts(counts['dropped_pairs'])}"
+    if counts["candidates"].total():
+        yield f"candidates at a length limit: {listed_counts(counts['candidates'])}"

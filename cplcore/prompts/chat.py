@@ -14,15 +14,14 @@ import numpy as np
 import regex
 from tokenizers import AddedToken, Tokenizer
 
-from cplcore.corpus.formats.segment import Direction
 from cplcore.prompts.chat_files import ChatFiles, put_chat_files, template_in, tokenizer_settings, write_chat_files
 from cplcore.prompts.chat_template import ChatTemplate, Frame, plain_template, with_addition
 from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.files import digest, write_json
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest, write_json
 from cplcore.runtime.text import optional_json_object
+from cplcore.settings import Direction
 
 _NO_WORD = "\ufdd0"  # a non-character, which no token joins to the text after it
 

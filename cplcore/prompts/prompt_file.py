@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from cplcore.runtime.errors import UserError, did_you_mean, first_problem
-from cplcore.runtime.settings import read_toml
+from cplcore.runtime.text import read_toml
 
 LANGUAGE_FIELDS = {"src_lang", "tgt_lang", "src_code", "tgt_code"}
 OWN_FIELDS = {"src", "context", "unit", *LANGUAGE_FIELDS}  # any other is a column of the row

@@ -5,8 +5,8 @@ from itertools import islice
 from weakref import WeakKeyDictionary
 
 from cplcore.corpus.corpus import Document, Sentence
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.settings import PromptSettings
 
 
 class StridedWindow:

@@ -6,11 +6,12 @@ from itertools import product
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_code, language_name, require_language
+from cplcore.method import Condition
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.chat_template import ChatTemplate, takes_languages
-from cplcore.prompts.settings import Condition, PromptSettings
 from cplcore.prompts.wording import WORDINGS, Prompter
 from cplcore.runtime.errors import UserError
+from cplcore.settings import PromptSettings
 
 
 def _codes(spelling: str) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cplcore.corpus.formats.segment import Direction
+from cplcore.settings import Direction
 
 Tokens = NDArray[np.int32]
 _BATCH = 1024  # texts tokenised at once: an Encoding is far larger than its ids

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from cplcore.corpus.corpus import Sentence, place_in_documents
 from cplcore.corpus.formats.segment import Fields, Segment
+from cplcore.method import Condition
 from cplcore.prompts.prompt_file import Wording, field_names
-from cplcore.prompts.settings import Condition, PromptSettings
 from cplcore.prompts.tokens import Prompt, as_messages
+from cplcore.settings import PromptSettings
 
 _CHAT = """Send one of these as the user turn, in this folder's chat template, and decode greedily.
 The template already turns thinking off, where the model has it. The stop tokens are {stop_ids}."""

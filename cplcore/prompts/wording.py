@@ -6,14 +6,14 @@ from itertools import islice
 from typing import Any, Self
 
 from cplcore.corpus.corpus import Corpus, Sentence
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code, language_name, same_language
+from cplcore.method import CONDITIONS, Condition
 from cplcore.prompts.prompt_file import LANGUAGE_FIELDS, OWN_FIELDS, Wording, field_names, filled
-from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
 from cplcore.prompts.strided_window import StridedWindow
 from cplcore.prompts.tokens import ModelTokenizer, Prompt, Turn
 from cplcore.prompts.usage import chat_usage
 from cplcore.runtime.errors import UserError, did_you_mean, log
+from cplcore.settings import ConditionSettings, Direction, PromptSettings
 
 UNSTATED = Direction()
 _NO_LANGUAGES = "--src-lang and --tgt-lang are required to write the prompts"

@@ -10,15 +10,16 @@ from typing import Any
 
 from pydantic import RootModel
 
-from cplcore.recipes.recipe_file import RecipeFile
 from cplcore.corpus.languages import language_code
 from cplcore.evaluation.report.charts import Chart, line_chart
 from cplcore.evaluation.report.formats import Cell, Number, Table
 from cplcore.evaluation.report.tables import Published
+from cplcore.method import KINDS
 from cplcore.preference.guards import PairLengths, count_words
-from cplcore.preference.records import FROM_MODEL, KINDS, PAIRS_FILE, Pair
+from cplcore.preference.records import FROM_MODEL, PAIRS_FILE, Pair
+from cplcore.recipes.recipe_file import RecipeFile
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.run_record import RECORD_FILE
+from cplcore.runtime.run_folder import RECORD_FILE
 from cplcore.runtime.text import optional_json_object, read_json_object, read_lines, read_records
 
 _LABEL_COLUMNS = {"model", "system", "output", "metric", "mean"}

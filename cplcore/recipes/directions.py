@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from cplcore.corpus.directions import direction_names
+from cplcore.corpus.languages import language_pair
 from cplcore.recipes.recipe import Stage, read_stages
 from cplcore.recipes.recipe_file import EACH_DIRECTION, LANGUAGE_KEYS, RecipeFile
-from cplcore.corpus.directions import direction_names
-from cplcore.corpus.formats.segment import Direction
-from cplcore.corpus.languages import language_pair
 from cplcore.runtime.errors import UserError
+from cplcore.settings import Direction
 
 
 def _listed(recipe: RecipeFile) -> list[Direction]:

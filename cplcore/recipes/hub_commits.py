@@ -8,11 +8,11 @@ from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
 
 from cplcore.cli.download import is_url
-from cplcore.recipes.recipe import Stage
 from cplcore.metrics import model_slot
 from cplcore.model.hub import commit_of, local_folder
+from cplcore.recipes.recipe import Stage
+from cplcore.runtime.cache import cached
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.keeping import reused
 
 _NOT_ON_THE_HUB = ("spacy", "judge")
 
@@ -30,7 +30,7 @@ def commits_of(stage: Stage) -> dict[str, str]:
     for name, revision in revisions.items():
         if name and not (is_url(name) or Path(name).exists()):
             with suppress(UserError):
-                found[name] = reused(f"commit of {name}", revision, partial(_commit, name, revision))
+                found[name] = cached(f"commit of {name}", revision, partial(_commit, name, revision))
     return found
 
 

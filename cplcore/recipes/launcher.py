@@ -4,7 +4,7 @@ import logging
 import signal
 import sys
 
-from cplcore.cli.lifetime import die_with_recipe
+from cplcore.runtime.signals import die_with_recipe
 
 
 def main(ranks: str, *arguments: str) -> int:

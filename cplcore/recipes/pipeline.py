@@ -7,9 +7,14 @@ from typing import Any
 
 from tabulate import tabulate
 
+from cplcore.cli.commands import open_folder
 from cplcore.cli.download import fetch, is_url
-from cplcore.cli.job import LockedFolder
 from cplcore.cli.options import RunOptions
+from cplcore.evaluation.joining import joined_evaluation
+from cplcore.evaluation.report.formats import Table, as_text
+from cplcore.evaluation.report.report import Background, Report
+from cplcore.evaluation.results import Evaluation
+from cplcore.evaluation.seeds import mean_of_seeds
 from cplcore.recipes.background import (
     pair_tables,
     published_by_direction,
@@ -27,14 +32,9 @@ from cplcore.recipes.stage_log import StageLog
 from cplcore.recipes.stage_state import StageState
 from cplcore.recipes.variants import SEED
 from cplcore.recipes.workers import Workers
-from cplcore.evaluation.joining import joined_evaluation
-from cplcore.evaluation.report.formats import Table, as_text
-from cplcore.evaluation.report.report import Background, Report
-from cplcore.evaluation.results import Evaluation
-from cplcore.evaluation.seeds import mean_of_seeds
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.run_record import REPORT_FILES
+from cplcore.runtime.run_folder import REPORT_FILES
 
 
 def _plan(stages: list[Stage]) -> dict[Path, str]:
@@ -129,14 +129,15 @@ def _run_recipe(options: RunOptions, workers: Workers) -> None:
         return
 
     note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
-    with LockedFolder(options, "run", Ranks()) as out:
+    with open_folder(options, "run", Ranks()) as out:
         out.claim(REPORT_FILES if systems else ())
         with closing(workers):  # before the lock is given up
             for number, stage in enumerate(stages, 1):
                 _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options, workers)
         if systems:
             times = time_table({stage.label: stage.folder for stage in stages})
-            out.on_main((report := _report(recipe, stages, systems, note, times)).write)
+            report = _report(recipe, stages, systems, note, times)
+            out.write(report.files())
             print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
     if note:
         print(f"\n{note}")

@@ -5,21 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.cli.download import is_url
-from cplcore.recipes.recipe import Stage
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import language_code
 from cplcore.corpus.reading import read_corpora, read_segments
-from cplcore.corpus.settings import Languages
 from cplcore.metrics.consensus import Consensus
 from cplcore.metrics.loading import load_metric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.model.model import Model
-from cplcore.model.settings import ModelFiles
 from cplcore.preference.outside import outside_candidates
 from cplcore.prompts.conversations import holds_conversations, read_conversations
 from cplcore.prompts.prompt_file import read_prompt_file
+from cplcore.recipes.recipe import Stage
 from cplcore.runtime.errors import UserError, require_extra
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import Direction, Languages, MetricSettings, ModelFiles, ModelSettings
 
 
 def _check(stage: Stage, seen: set[str]) -> None:
@@ -38,7 +35,7 @@ def _check(stage: Stage, seen: set[str]) -> None:
         require_extra(f"--{logger}", logger, logger)
     model = {key: value for key, value in options.given(ModelFiles).items() if is_at_hand(value)}
     if "model" in model and is_new(model):
-        Model(**model, device="cpu")
+        Model(ModelSettings.model_construct(**model, device="cpu"), keep_loaded=False)
 
     if "prompt_file" in values and is_at_hand(options.prompt_file):
         read_prompt_file(options.prompt_file)

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from cplcore.cli.download import is_url
 from cplcore.cli.options import VERBS
 from cplcore.cli.parsing import checked_table
+from cplcore.corpus.languages import language_code
 from cplcore.recipes.recipe_file import EACH, SHIPPED, Assignment, Assignments, RecipeFile
 from cplcore.recipes.variants import (
     SEED,
@@ -19,11 +20,8 @@ from cplcore.recipes.variants import (
     variant_options,
     with_inherited,
 )
-from cplcore.corpus.languages import language_code
-from cplcore.evaluation.settings import MBR_OPTIONS
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.runtime.settings import File, Settings
-from cplcore.training.settings import ONLY_TO_TRANSLATE
+from cplcore.settings import MBR_OPTIONS, ONLY_TO_TRANSLATE, File, Settings
 
 STAGE_COMMANDS = ("corpus", "init", "train", "sample", "rounds", "eval", "export")
 _OWN_KEYS = {"command": str, "system": str, "baseline": bool, EACH: list}

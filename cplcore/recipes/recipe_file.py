@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.runtime.errors import UserError, did_you_mean, log
-from cplcore.runtime.settings import read_toml
+from cplcore.runtime.text import read_toml
 
 SHIPPED = Path(__file__).parent / "shipped"
 EACH, EACH_DIRECTION, LANGUAGE_KEYS = "each", "each_direction", ("src_lang", "tgt_lang", "directions")

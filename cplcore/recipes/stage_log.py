@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
-from cplcore.cli.logs import ERROR_MARK, WARNING_MARK, log_to_stderr
+from cplcore.cli.terminal import ERROR_MARK, WARNING_MARK, log_to_stderr
 from cplcore.runtime.files import naming_write_errors
 from cplcore.runtime.progress import PlainLines, bar_stream, pieces_of_lines
 

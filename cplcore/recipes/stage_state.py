@@ -5,16 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from cplcore import legacy
 from cplcore.cli.download import is_url
+from cplcore.metrics.loading import metric_version
 from cplcore.recipes.hub_commits import commits_of, has_moved
 from cplcore.recipes.recipe import Stage
-from cplcore.metrics.loading import metric_version
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import backup_name, digest, write_json
-from cplcore.runtime.ledger import LEDGER_FILE, file_digest
-from cplcore.runtime.run_record import RECORD_FILE, our_names
-from cplcore.runtime.settings import EXECUTION_SETTINGS
+from cplcore.runtime.files import backup_name, digest, file_digest, write_json
+from cplcore.runtime.run_folder import LEDGER_FILE, RECORD_FILE, our_names
 from cplcore.runtime.text import read_json_object
+from cplcore.settings import EXECUTION_SETTINGS
 
 _MOST_HASHED_BYTES = 2**30  # a larger file, such as a model's weights, is known by its size and time
 
@@ -69,13 +69,10 @@ class StageState:
         return [name for name, then in stored.items() if has_moved(name, then, self._commits.get(name, then))]
 
     def _fits(self, stored: dict[str, Any]) -> bool:
-        # Release 1 recorded only `made_from`.
         if "made_from" in stored and all(stored.get(key, value) == value for key, value in self.record.items()):
             return True
-        # Earlier releases, which recorded no commits, had the paper's values without the preset.
-        values = dict(self._stage.values)
-        is_earlier = "commits" not in stored and values.pop("preset", None) == "paper"
-        return is_earlier and StageState(replace(self._stage, values=values))._fits(stored)
+        former = legacy.former_stage_values(self._stage.values, stored)
+        return former is not None and StageState(replace(self._stage, values=former))._fits(stored)
 
     def status(self) -> Literal["new", "started", "finished", "changed"]:
         if not self.folder.exists():

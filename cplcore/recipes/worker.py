@@ -9,13 +9,14 @@ from functools import partial
 
 import torch
 
-from cplcore.cli import exit_status
-from cplcore.cli.job import staying_joined
+from cplcore.cli.commands import COMMANDS
 from cplcore.cli.parsing import parse_arguments
+from cplcore.cli.terminal import exit_status
 from cplcore.recipes.stage_log import DONE_MARK
+from cplcore.runtime.cache import caching
 from cplcore.runtime.devices import free_memory, reset_peak_memory
-from cplcore.runtime.keeping import keeping_loaded
-from cplcore.runtime.stopwatch import stopwatch
+from cplcore.runtime.progress import stopwatch
+from cplcore.runtime.ranks import sharing_ranks
 
 
 def run_afresh(work: Callable[[], object], started: float | None = None) -> None:
@@ -33,11 +34,11 @@ def run_afresh(work: Callable[[], object], started: float | None = None) -> None
 
 
 def _serve(device: str) -> None:
-    with keeping_loaded(), staying_joined(device) as ranks:
+    with caching(), sharing_ranks(device) as ranks:
         while order := ranks.on_main(sys.stdin.readline):
             arguments, started = json.loads(order)
-            verb, options = parse_arguments(arguments)
-            run_afresh(partial(verb.run, options), started)
+            command, options = parse_arguments(arguments)
+            run_afresh(partial(COMMANDS[command], options), started)
             ranks.gather(None)
             if ranks.is_main:
                 os.write(sys.stdout.fileno(), DONE_MARK.encode())

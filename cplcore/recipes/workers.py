@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cplcore.cli.lifetime import PARENT_VARIABLE
-from cplcore.cli.options import VERBS
+from cplcore.cli.commands import COMMANDS
 from cplcore.recipes import launcher, worker
 from cplcore.recipes.recipe import Stage
 from cplcore.recipes.stage_log import StageLog
+from cplcore.runtime.cache import caching
 from cplcore.runtime.errors import Interrupted, UserError
 from cplcore.runtime.files import write_lines
-from cplcore.runtime.keeping import keeping_loaded
 from cplcore.runtime.progress import REDRAW_VARIABLE
-from cplcore.runtime.signals import on_signals
+from cplcore.runtime.signals import PARENT_VARIABLE, on_signals
 
 _PARALLEL_COMMANDS = ("train", "sample", "rounds", "eval")
 
@@ -97,7 +96,7 @@ class Workers:
         self.close()
         self._needs = needs
         self._launched = None if needs == _Needs() else _Launched(needs)
-        self._held.enter_context(closing(self._launched) if self._launched else keeping_loaded())
+        self._held.enter_context(closing(self._launched) if self._launched else caching())
 
     def run(self, stage: Stage, values: dict[str, Any], output: StageLog) -> None:
         if stage.command in _PARALLEL_COMMANDS:
@@ -106,4 +105,4 @@ class Workers:
             if self._launched:
                 return self._launched.run(stage, values, output)
         with output.taking_all_output():
-            worker.run_afresh(lambda: VERBS[stage.command].run(stage.options(**values)))
+            worker.run_afresh(lambda: COMMANDS[stage.command](stage.options(**values)))

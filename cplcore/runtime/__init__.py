@@ -1,1 +1,1 @@
-"""What every part needs: errors, settings, files, ranks and the journal."""
+"""What every part needs: errors, files, ranks, devices, and the folder of a run."""

@@ -70,7 +70,7 @@ def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype = torc
     return send(torch.as_tensor(np.asarray(values), dtype=dtype), device)
 
 
-class Moment:
+class DeviceEvent:
     """When the device has done the work that is queued now. A GPU's host can wait for that and for nothing later."""
 
     def __init__(self, device: torch.device) -> None:
@@ -83,7 +83,7 @@ class Moment:
         if self._event:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "DeviceEvent") -> float:
         """Both must have come."""
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1000

@@ -11,7 +11,40 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cplcore.runtime.other_names import OUR_NAME_FOR
+_THEIRS = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "batch_size": "per_device_train_batch_size train_batch_size gradient_accumulation_steps",
+    "beams": "num_beams",
+    "compile": "torch_compile",
+    "data": "dataset dataset_name train_dataset train_file",
+    "device": "device_map use_cpu no_cuda",
+    "dtype": "torch_dtype bf16 fp16",
+    "epochs": "num_train_epochs num_epochs",
+    "label_smoothing": "label_smoothing_factor",
+    "lora_rank": "r lora_r peft_config use_peft",
+    "lora_targets": "target_modules lora_target_modules",
+    "loss": "loss_type",
+    "lr": "learning_rate",
+    "max_length": "max_seq_length",
+    "max_new_tokens": "max_completion_length max_target_length generation_max_length",
+    "model": "model_name_or_path model_name pretrained_model_name_or_path",
+    "nll": "cpo_alpha rpo_alpha",
+    "out": "output_dir",
+    "patience": "early_stopping_patience",
+    "revision": "model_revision",
+    "samples": "num_return_sequences num_generations",
+    "save_every": "save_steps save_strategy",
+    "schedule": "lr_scheduler_type",
+    "src_lang": "source_lang",
+    "target_margin": "simpo_gamma",
+    "tensorboard": "report_to logging_dir",
+    "tgt_lang": "target_lang forced_bos_token",
+    "valid_data": "eval_dataset validation_file",
+    "valid_every": "eval_steps eval_strategy evaluation_strategy",
+    "valid_metric": "metric_for_best_model",
+    "warmup": "warmup_ratio",
+}
+OUR_NAME_FOR = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.split()}
 
 log = logging.getLogger("cpl")
 progress_log = log.getChild("progress")  # what `cpl run` shows of a stage, beside its bars
@@ -81,3 +114,7 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise UserError(f"out of memory: {advice}") from None
         raise
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -7,14 +7,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from cplcore.runtime.errors import UserError
-from cplcore.runtime.ledger import LEDGER_FILE, enter_in_ledger, require_ours
 
 
 def cache_folder(name: str) -> Path:
@@ -58,8 +57,8 @@ def _keep_mode(old: Path, new: Path) -> None:
 
 
 @contextmanager
-def atomic_file(path: Path, guarded: bool = True) -> Iterator[Path]:
-    """A name to write to, which then becomes `path`. In a folder with a ledger, `guarded` replaces only our own."""
+def atomic_file(path: Path, before_replacing: Callable[[Path, Path], None] | None = None) -> Iterator[Path]:
+    """Yield a name to write to, which then becomes `path`. `before_replacing` gets both, and may refuse."""
     partial = partial_name(path)
     with naming_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,9 +68,8 @@ def atomic_file(path: Path, guarded: bool = True) -> Iterator[Path]:
             yield partial
             _keep_mode(path, partial)
             sync(partial)
-            if guarded and (path.parent / LEDGER_FILE).exists():
-                require_ours(path, replacement=partial)
-                enter_in_ledger(path, partial)
+            if before_replacing:
+                before_replacing(path, partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -109,8 +107,8 @@ def remove_ours(folder: Path, *patterns: str) -> None:
         folder.rmdir()
 
 
-def write_lines(path: Path, lines: Iterable[str], guarded: bool = True) -> None:
-    with atomic_file(path, guarded) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+def write_lines(path: Path, lines: Iterable[str], before_replacing: Callable[[Path, Path], None] | None = None) -> None:
+    with atomic_file(path, before_replacing) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(line + "\n" for line in lines)
 
 
@@ -120,10 +118,40 @@ def json_line(value: Any) -> str:
     return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
 
 
-def write_json(path: Path, value: Any, guarded: bool = True) -> None:
-    write_lines(path, [json.dumps(value, ensure_ascii=False, indent=2)], guarded)
+def json_document(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_lines(path, [json_document(value)])
 
 
 def digest(value: Any) -> str:
     """A short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+StrPath = str | os.PathLike[str]
+
+
+_LARGE_BYTES = 2**28
+
+
+_large_digests: dict[tuple[int, ...], str] = {}
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file does, but for two writes within one tick of the file system's clock."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def file_digest(path: Path) -> str:
+    """A file as large as a metric's weights is read once, and not by every stage."""
+    if (stamp := file_stamp(path)) in _large_digests:
+        return _large_digests[stamp]
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if path.stat().st_size >= _LARGE_BYTES:
+        _large_digests[stamp] = found
+    return found

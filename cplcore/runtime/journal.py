@@ -31,6 +31,7 @@ class Journal:
     def __init__(self, folder: Path | None, ranks: Ranks, shown: bool = True) -> None:
         """Without a folder, nothing is kept."""
         self.folder, self.ranks, self.shown = folder, ranks, shown and ranks.is_main
+        self.is_used = False
         # A new file for each process, so that nothing is appended to a torn line.
         self._own_file = folder and folder / f"{secrets.token_hex(8)}.jsonl"
 
@@ -69,6 +70,7 @@ class Journal:
         `former_keys` has the same items' keys in one earlier release after another. `costs` gives the open items':
         each rank then takes one stretch of them, of equal cost. Without it, the ranks take the items in turn.
         """
+        self.is_used = True
         self.ranks.require_same([(f"the model or the texts ({description})", digest(list(keys)))])
         results = self.ranks.on_main(lambda: self._finished(keys, former_keys))
         if results:
@@ -79,7 +81,7 @@ class Journal:
             own_items = equal_stretches(open_items, costs(open_items), self.ranks.size)[self.ranks.rank]
         if own_items:
             label = description if self.ranks.size == 1 else f"{description} (rank 0 of {self.ranks.size})"
-            with progress_bar(label, len(own_items), unit, shown=self.shown) as bar, self.ranks.each_on_its_own():
+            with progress_bar(label, len(own_items), unit, shown=self.shown) as bar, self.ranks.leaving_on_error():
                 for number, result in work(own_items):
                     self._keep(keys[number], result)
                     own_results[keys[number]] = result

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -63,3 +64,30 @@ def bar_stream() -> Any:
 
 def progress_bar(label: str, total: int, unit: str, done: int = 0, shown: bool = True) -> tqdm:
     return tqdm(None, label, total, unit=unit, initial=done, disable=not shown, file=bar_stream(), miniters=1)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self, started: float | None = None) -> None:
+        """`started` is a `time.monotonic()`, which the processes of one machine share."""
+        self._started, self._loading = started or time.monotonic(), 0.0
+
+    def count_all_as_loading(self) -> None:
+        self._loading = time.monotonic() - self._started
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        before, started = self._loading, time.monotonic()
+        try:
+            yield
+        finally:
+            self._loading = before + time.monotonic() - started  # so that a block within this one counts once
+
+    def seconds(self) -> dict[str, float]:
+        work = time.monotonic() - self._started - self._loading
+        return {"loading": round(self._loading, 3), "work": round(work, 3)}
+
+
+stopwatch = Stopwatch()

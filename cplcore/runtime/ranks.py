@@ -1,11 +1,17 @@
 """The processes of one job. One that is alone imports PyTorch only once its device is asked for."""
 
+import ipaddress
+import json
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -24,7 +30,7 @@ class Ranks:
     device_choice: str = "auto"
     rank: int = 0
     size: int = 1
-    meetings: "torch.distributed.ProcessGroup | None" = None  # over gloo, where one rank may be hours behind
+    cpu_group: "torch.distributed.ProcessGroup | None" = None  # over gloo, where one rank may be hours behind
 
     @cached_property
     def device(self) -> "torch.device":
@@ -40,12 +46,12 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        if not self.meetings:
+        if not self.cpu_group:
             raise UserError("the ranks have parted: one has failed, or their `with join_ranks()` has ended")
         from torch.distributed import all_gather_object
 
         values: list[Any] = [None] * self.size
-        all_gather_object(values, value, group=self.meetings)
+        all_gather_object(values, value, group=self.cpu_group)
         return values
 
     def _from_each(self, work: Callable[[], _T]) -> list[_T]:
@@ -65,19 +71,19 @@ class Ranks:
         """Do `work` on rank 0 alone. All ranks get its result."""
         return cast(_T, self._from_each(work if self.is_main else lambda: None)[0])
 
-    def share_out(self, items: Sequence[_Item], work: Callable[[Sequence[_Item]], list[_T]]) -> list[_T]:
+    def map_shards(self, items: Sequence[_Item], work: Callable[[Sequence[_Item]], list[_T]]) -> list[_T]:
         """`work(items)` on every rank, of which each does just one stretch. All must bring the same items."""
         own = items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
         return [result for results in self._from_each(lambda: work(own)) for result in results]
 
     @contextmanager
-    def each_on_its_own(self) -> Iterator[None]:
+    def leaving_on_error(self) -> Iterator[None]:
         """The others know nothing of an error in here, so this rank's next meeting would be mistaken for another."""
         try:
             yield
         except BaseException:
             if self.size > 1:
-                self.meetings = None
+                self.cpu_group = None
             raise
 
     def require_joined(self) -> None:
@@ -94,10 +100,10 @@ class Ranks:
                     f"ranks 0 and {rank} read different contents for {', '.join(differing)}; give all one copy"
                 )
 
-    def sum_(self, tensor: "torch.Tensor") -> None:
+    def all_reduce_sum(self, tensor: "torch.Tensor") -> None:
         from torch.distributed import all_reduce
 
-        if self.meetings:
+        if self.cpu_group:
             all_reduce(tensor)
 
     @contextmanager
@@ -114,3 +120,75 @@ class Ranks:
         finally:
             if self.is_main:
                 shutil.rmtree(partial_name(path), ignore_errors=True)
+
+
+# How long a collective on tensors waits for a rank that has stopped answering.
+STEP_TIMEOUT = timedelta(minutes=10)
+# Ranks meet over gloo between stages of work, where one may be hours behind. A dead peer fails there at once.
+CPU_GROUP_TIMEOUT = timedelta(days=1)
+_group_numbers = count()  # torchrun's store outlives a group, and keeps its addresses
+_shared_ranks = ContextVar[Ranks | None]("shared_ranks", default=None)
+
+
+def _gloo_listens_on_loopback() -> bool:
+    """Unless told an interface, gloo takes the host name's address, or the loopback one if the name has none."""
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return False
+    try:
+        address = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]
+    except OSError:
+        return True
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _require_reachable_nodes(store: "torch.distributed.Store", rank: int, size: int) -> None:
+    """Asked through the store, because gloo itself would fail to connect, or hang, without naming the cause."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == size:
+        return
+    store.set(f"node/{rank}", json.dumps([socket.gethostname(), _gloo_listens_on_loopback()]))
+    nodes = dict(json.loads(store.get(f"node/{other}")) for other in range(size))
+    if len(nodes) > 1 and (hidden := [name for name, on_loopback in nodes.items() if on_loopback]):
+        raise UserError(
+            f"other nodes cannot reach {', '.join(hidden)}: the host name leads to a loopback address there, or to "
+            "none. Set GLOO_SOCKET_IFNAME on each node to the interface between them, such as eth0 (see `ip link`)"
+        )
+
+
+@contextmanager
+def _process_group(alone: Ranks, launched: bool) -> Iterator[Ranks]:
+    import torch.distributed as dist
+
+    backend = "nccl" if alone.device.type == "cuda" else "gloo"
+    store, rank, size = next(dist.rendezvous("env://", timeout=STEP_TIMEOUT)) if launched else (dist.HashStore(), 0, 1)
+    store = dist.PrefixStore(f"cpl/{next(_group_numbers)}", store)
+    _require_reachable_nodes(store, rank, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
+    ranks = Ranks(alone.device_choice, rank, size, dist.new_group(backend="gloo", timeout=CPU_GROUP_TIMEOUT))
+    ended_well = False
+    try:
+        yield ranks
+        ranks.gather(None)
+        ended_well = True
+    finally:
+        ranks.cpu_group = None
+        if ended_well or size == 1:  # after an error, the shutdown would wait for ranks that may never come
+            dist.destroy_process_group()
+
+
+def open_ranks(device: str, sharded: bool = False) -> AbstractContextManager[Ranks]:
+    """Join the processes that torchrun started, if any. FSDP needs a process group even for one, so `sharded` does."""
+    if (shared := _shared_ranks.get()) and shared.cpu_group:
+        return nullcontext(replace(shared, device_choice=device))
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return _process_group(Ranks(device), launched) if launched or sharded else nullcontext(Ranks(device))
+
+
+@contextmanager
+def sharing_ranks(device: str) -> Iterator[Ranks]:
+    """Let all commands that run inside the block share one process group."""
+    with open_ranks(device) as ranks:
+        token = _shared_ranks.set(ranks)
+        try:
+            yield ranks
+        finally:
+            _shared_ranks.reset(token)

@@ -1,6 +1,9 @@
 """Requests to stop, held back until the work can be left safely."""
 
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,3 +28,16 @@ def on_signals(act: Callable[[int], object] | None = None, also: Sequence[int] =
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+PARENT_VARIABLE = "CPL_STAGE_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_recipe() -> None:
+    """In a stage's process: have Linux kill it with its parent. torchrun's workers leave its session, so each asks."""
+    if (parent := os.environ.get(PARENT_VARIABLE)) and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent):  # it died while this process was starting
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.environ[PARENT_VARIABLE] = str(os.getpid())

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -212,3 +213,12 @@ def read_records(path: Path, kind: type[_Row]) -> Iterator[_Row]:
 def one_line(text: str) -> str:
     """`text` with every kind of line break turned into a space."""
     return " ".join(part.strip() for part in text.splitlines() if part.strip())
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not valid TOML: save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path}: not valid TOML: {error}") from None

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cplcore.seq2seq.sight import Lines, Sight
-from cplcore.seq2seq.tokenizer import two_sides
 from cplcore.model.packing import Completion, PackedBatch
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
+from cplcore.seq2seq.sight import Lines, Sight
+from cplcore.seq2seq.tokenizer import two_sides
 
 
 class Fed(NamedTuple):

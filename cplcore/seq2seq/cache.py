@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from cpl_kernels.layers import Listing
+from cplcore.model.network import Cache, Rows
+from cplcore.prompts.tokens import Tokens
+from cplcore.runtime.devices import to_device
 from cplcore.seq2seq.batch import Fed, fed_sources
 from cplcore.seq2seq.sight import Lines, Sight
 from cplcore.seq2seq.stacks import TwoStacks
 from cplcore.seq2seq.tokenizer import two_sides
-from cplcore.model.network import Cache, Rows
-from cplcore.prompts.tokens import Tokens
-from cplcore.runtime.devices import to_device
 
 
 class TwoSidedCache(Cache):

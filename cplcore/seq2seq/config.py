@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from cplcore.model.families import ENCODER_DECODERS
-from cplcore.model.shape import Shape
+from cplcore.model.config import NetworkConfig
+from cplcore.seq2seq.families import FAMILIES
 
 _Rate = Annotated[float, Field(ge=0, lt=1)]
 
@@ -43,8 +42,8 @@ class MegaSizes:
 
 
 @dataclass(frozen=True)
-class EncoderDecoderConfig(Shape):
-    network, peft_task = "cplcore.seq2seq.network:EncoderDecoder", "SEQ_2_SEQ_LM"
+class EncoderDecoderConfig(NetworkConfig):
+    peft_task = "SEQ_2_SEQ_LM"
     unused_kernels, has_dropout = ("attention", "norm", "rope", "swiglu", "decode"), True
     follows_instructions = False
 
@@ -96,6 +95,6 @@ class EncoderDecoderConfig(Shape):
 def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     if raw.get("quantization_config"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported")
-    own = resolve_name(f"cplcore.seq2seq.families:{ENCODER_DECODERS[raw['model_type']]}")(raw)
+    own = FAMILIES[raw["model_type"]](raw)
     shared = {"vocab_size": raw["vocab_size"], "hidden_size": raw["d_model"]}
     return shared | {"tie_word_embeddings": raw.get("tie_word_embeddings", True)} | own

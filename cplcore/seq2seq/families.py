@@ -7,7 +7,7 @@ from cplcore.model.families.keys import require_values
 _SIDES = "encoder", "decoder"
 
 
-def t5_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def t5_fields(raw: dict[str, Any]) -> dict[str, Any]:
     """T5, and the gated layers of T5 1.1, Flan-T5 and mT5."""
     is_mt5, rate = raw["model_type"] == "mt5", raw.get("dropout_rate", 0.1)
     form = raw.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu")
@@ -55,33 +55,44 @@ def _like_bart(raw: dict[str, Any], activation: str, scaled: bool) -> dict[str, 
     }
 
 
-def mbart_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def mbart_fields(raw: dict[str, Any]) -> dict[str, Any]:
     own = {"positions": "learned", "first_position": 2, "pre_norm": True, "embedding_norm": True}
     return _like_bart(raw, "gelu", scaled=False) | own
 
 
-def m2m_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def m2m_fields(raw: dict[str, Any]) -> dict[str, Any]:
     """M2M-100 and NLLB."""
     own = {"positions": "fairseq_waves", "first_position": raw.get("pad_token_id", 1) + 1, "pre_norm": True}
     return _like_bart(raw, "relu", scaled=True) | own
 
 
-def marian_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def marian_fields(raw: dict[str, Any]) -> dict[str, Any]:
     """The Transformer of Vaswani et al., under the name by which transformers has it."""
     require_values(raw, decoder_vocab_size=raw["vocab_size"])
     own = {"positions": "waves", "own_source_embedding": not raw.get("share_encoder_decoder_embeddings", True)}
     return _like_bart(raw, "gelu", scaled=False) | own
 
 
-def mega_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def mega_fields(raw: dict[str, Any]) -> dict[str, Any]:
     sizes = {"shared": raw["shared_dim"], "value": raw["value_dim"], "averages": raw["ema_dim"]}
-    return marian_shape(raw) | {"positions": "none", "mega": sizes}
+    return marian_fields(raw) | {"positions": "none", "mega": sizes}
 
 
-def lightconv_shape(raw: dict[str, Any]) -> dict[str, Any]:
-    fields = marian_shape(raw)
+def lightconv_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    fields = marian_fields(raw)
     for side in _SIDES:
         fields[side]["windows"] = windows = raw[f"{side}_kernel_sizes"]
         if len(windows) != fields[side]["layers"] or not all(size % 2 for size in windows):
             raise ValueError(f"{side}_kernel_sizes must have an odd number for each of the {side}_layers")
     return fields
+
+
+FAMILIES = {
+    "t5": t5_fields,
+    "mt5": t5_fields,
+    "mbart": mbart_fields,
+    "m2m_100": m2m_fields,
+    "marian": marian_fields,
+    "cpl_mega": mega_fields,
+    "cpl_lightconv": lightconv_fields,
+}

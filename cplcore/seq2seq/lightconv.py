@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cplcore.model.network import Projection
 from cplcore.seq2seq.config import EncoderDecoderConfig, Stack
 from cplcore.seq2seq.sublayers import Sublayer, Surroundings
-from cplcore.model.network import Projection
 
 
 class LightConv(Sublayer):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cplcore.model.network import Kernels, Projection
 from cplcore.seq2seq.config import EncoderDecoderConfig, MegaSizes
 from cplcore.seq2seq.sight import Sight
 from cplcore.seq2seq.sublayers import ReadsSource, Sublayer, Surroundings
-from cplcore.model.network import Kernels, Projection
 
 MEGA_DEVIATION = 0.02  # of most weights at the start
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from cplcore.model.decoder import HEAD
+from cplcore.model.lora import Lora, lora_modules, projections
+from cplcore.model.network import Projection
+from cplcore.model.packing import Completion
 from cplcore.seq2seq.batch import TwoSidedBatch
 from cplcore.seq2seq.cache import TwoSidedCache
 from cplcore.seq2seq.config import EncoderDecoderConfig
 from cplcore.seq2seq.stacks import TwoStacks
-from cplcore.model.lora import Lora, lora_modules, projections
-from cplcore.model.network import Projection
-from cplcore.model.packing import Completion
 
 HEAD_BIAS = "final_logits_bias"
 _SIDES = "encoder", "decoder"
@@ -52,7 +52,7 @@ class EncoderDecoder(TwoStacks):
     def pack(self, completions: Sequence[Completion], device: torch.device) -> TwoSidedBatch:
         return TwoSidedBatch(completions, device)
 
-    def scored_states(self, batch: TwoSidedBatch) -> Tensor:
+    def scored_hidden_states(self, batch: TwoSidedBatch) -> Tensor:
         return self.decode(batch.translations, self.encode(batch.sources)).index_select(0, batch.rows)
 
     def new_cache(self, rows: int) -> TwoSidedCache:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from cplcore.corpus.languages import TAG_FORM
-from cplcore.seq2seq.tags import M2M_TAGS, MBART_TAGS, NLLB_TAGS
 from cplcore.prompts.sentencepiece_model import read_sentencepiece
 from cplcore.prompts.vocabulary import listed_tokens, named_tokens
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import read_json_object, refuse_lfs_pointers
+from cplcore.seq2seq.tags import M2M_TAGS, MBART_TAGS, NLLB_TAGS
 
 PIECE_FILES = "tokenizer.json", "spiece.model", "sentencepiece.bpe.model"
 _FAIRSEQ_FIRST = "<s>", "<pad>", "</s>", "<unk>"  # in place of SentencePiece's first three

@@ -4,17 +4,17 @@ from contextlib import suppress
 from itertools import islice
 
 from cplcore.corpus.corpus import Corpus, Sentence
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import name_or_code, same_language
-from cplcore.seq2seq.tags import find_tag
-from cplcore.seq2seq.tokenizer import TwoSidedTokenizer
+from cplcore.method import CONDITIONS, Condition
 from cplcore.prompts.prompt_file import Wording
-from cplcore.prompts.settings import CONDITIONS, Condition, ConditionSettings, PromptSettings
 from cplcore.prompts.strided_window import StridedWindow
 from cplcore.prompts.tokens import Prompt, Turn
 from cplcore.prompts.usage import about_context, as_code, example_sentence
 from cplcore.prompts.wording import UNSTATED, Prompter
 from cplcore.runtime.errors import UserError, log
+from cplcore.seq2seq.tags import find_tag
+from cplcore.seq2seq.tokenizer import TwoSidedTokenizer
+from cplcore.settings import ConditionSettings, Direction, PromptSettings
 
 _BARE = Wording(sent="{src}", ctx="{context} {src}", separator=" ")  # only its fields and separator count
 _T5_REQUEST = "translate {src_lang} to {tgt_lang}:"

@@ -10,18 +10,18 @@ from torch import nn
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.directions import direction_names
-from cplcore.seq2seq.mega import MEGA_DEVIATION
-from cplcore.seq2seq.network import EncoderDecoder
-from cplcore.seq2seq.new_vocabulary import END, PAD, write_vocabulary
-from cplcore.seq2seq.settings import ScratchSettings
-from cplcore.seq2seq.source import open_source
-from cplcore.seq2seq.tags import new_tag
-from cplcore.model.network import Projection, empty_network
-from cplcore.model.saving import write_model
-from cplcore.model.source import Notes
+from cplcore.model.export import write_checkpoint
+from cplcore.model.metadata import AdapterMetadata
+from cplcore.model.model import open_checkpoint
+from cplcore.model.network import Projection
 from cplcore.runtime.errors import UserError, out_of_memory_advice
 from cplcore.runtime.files import write_json
 from cplcore.runtime.ranks import Ranks
+from cplcore.seq2seq.mega import MEGA_DEVIATION
+from cplcore.seq2seq.network import EncoderDecoder
+from cplcore.seq2seq.new_vocabulary import END, PAD, write_vocabulary
+from cplcore.seq2seq.tags import new_tag
+from cplcore.settings import ScratchSettings
 
 _HEAD_SIZE = 64
 _WINDOWS = 3, 7, 15, 31  # LightConv's, by layer. The last is repeated
@@ -95,11 +95,11 @@ def write_untrained(folder: Path, sentences: Sequence[Sentence], settings: Scrat
     with TemporaryDirectory() as small_files, torch.random.fork_rng([]):
         pieces = write_vocabulary(Path(small_files), texts, tags, settings.vocab_size)
         write_json(Path(small_files, "config.json"), new_config(settings, pieces))
-        source = open_source(small_files)
+        source = open_checkpoint(small_files)
         with out_of_memory_advice("the model does not fit in memory; lower --width, --layers or --vocab-size"):
-            model = empty_network(source.config).to_empty(device="cpu")
+            model = EncoderDecoder.empty(source.config).to_empty(device="cpu")
         torch.manual_seed(settings.seed)
         _draw_weights(model)
-        write_model(folder, model, source.tokenizer(False), torch.float32, Ranks("cpu"))
-    Notes({} if is_mix else next(iter(names)).languages).write(folder)
+        write_checkpoint(folder, model, source.tokenizer(False), torch.float32, Ranks("cpu"))
+    AdapterMetadata({} if is_mix else next(iter(names)).languages).write(folder)
     return {"pieces": pieces, "parameters": sum(weight.numel() for weight in model.parameters())}

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cplcore.model.network import Network
 from cplcore.seq2seq.batch import Fed
 from cplcore.seq2seq.config import EncoderDecoderConfig, InnerDropout
 from cplcore.seq2seq.ends import Ends
 from cplcore.seq2seq.lightconv import LightConv
 from cplcore.seq2seq.mega import MegaAttention, MegaCrossAttention
 from cplcore.seq2seq.sublayers import CrossAttention, FeedForward, SelfAttention, Sublayer, Surroundings
-from cplcore.model.network import Network
 
 
 class _Layer(nn.Module):
@@ -41,8 +41,7 @@ class TwoStacks(Network):
     logits_bias: Tensor | None
 
     def __init__(self, config: EncoderDecoderConfig) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config)
 
         def table(is_there: bool) -> nn.Parameter | None:
             return nn.Parameter(torch.empty_like(self.embedding)) if is_there else None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cplcore.model.network import Kernels, Projection
 from cplcore.seq2seq.config import EncoderDecoderConfig, InnerDropout, Stack
 from cplcore.seq2seq.sight import Sight
-from cplcore.model.network import Kernels, Projection
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

@@ -13,18 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.languages import TAG_FORM, TARGET_TAG_FORM
-from cplcore.seq2seq.config import EncoderDecoderConfig
-from cplcore.seq2seq.pieces import CONTROL_FORM, PIECE_FILES, blind_to, read_pieces
-from cplcore.seq2seq.tags import find_tag
-from cplcore.model.source import Notes
+from cplcore.model.metadata import AdapterMetadata
 from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens, Turn
 from cplcore.prompts.vocabulary import named_tokens
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import digest, write_json
-from cplcore.runtime.ledger import file_digest
+from cplcore.runtime.files import digest, file_digest, write_json
 from cplcore.runtime.text import optional_json_object, read_json_object
+from cplcore.seq2seq.config import EncoderDecoderConfig
+from cplcore.seq2seq.pieces import CONTROL_FORM, PIECE_FILES, blind_to, read_pieces
+from cplcore.seq2seq.tags import find_tag
+from cplcore.settings import Direction
 
 _FILES = *PIECE_FILES, "vocab.json", "added_tokens.json", "tokenizer_config.json", "special_tokens_map.json"
 _USUAL_CLASSES = {"mbart": "MBart", "m2m_100": "M2M100"}
@@ -57,7 +56,7 @@ class TwoSidedTokenizer(ModelTokenizer):
             raise UserError(f"{folder}: the tokenizer's files name no language tags")
         self.target_tags = tuple(sorted(filter(TARGET_TAG_FORM.fullmatch, self._numbers))) if shape.like_t5 else ()
         # Where neither tags nor a request name the languages, the model has those that it was made for.
-        self.only_direction = Direction() if self.tags or shape.like_t5 else Notes.read(folder).direction
+        self.only_direction = Direction() if self.tags or shape.like_t5 else AdapterMetadata.read(folder).direction
         specials = {token.content for token in self._original.get_added_tokens_decoder().values() if token.special}
         self._controls = {*specials, *self.tags, *named.values(), *filter(CONTROL_FORM.fullmatch, self._numbers)}
         self._controls |= set(self.target_tags)

@@ -1,1 +1,1 @@
-"""Examples, objectives, the loop and its checkpoints."""
+"""Training. `trainer.py` is one step and `loop.py` the loop; `run.py` sets both up from a user's data and settings."""

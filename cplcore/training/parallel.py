@@ -5,7 +5,6 @@ from torch import Tensor
 
 from cplcore.model.lora import lora_modules
 from cplcore.model.network import PackedPass
-from cplcore.model.weights import Weights
 from cplcore.runtime.ranks import Ranks
 
 
@@ -24,12 +23,12 @@ class Replicated:
         for weight, gradient in zip(self.parameters, gradients, strict=True):
             weight.grad = gradient.view_as(weight)
 
-    def zero_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._buffer.zero_()
 
     def reduce(self, statistics: Tensor) -> Tensor:
         self._statistics.copy_(statistics)
-        self.ranks.sum_(self._buffer)
+        self.ranks.all_reduce_sum(self._buffer)
         return self._statistics
 
 
@@ -38,8 +37,8 @@ class Sharded:
 
     in_lockstep = True
 
-    def __init__(self, packed_pass: PackedPass, ranks: Ranks, dtype: torch.dtype, weights: Weights | None) -> None:
-        """`packed_pass` has no memory yet. Each rank gives it just its own shards, and fills them from `weights`."""
+    def __init__(self, packed_pass: PackedPass, ranks: Ranks, dtype: torch.dtype) -> None:
+        """`packed_pass` has no memory yet. Each rank allocates only its shards, which the caller then fills."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -49,19 +48,17 @@ class Sharded:
         for module in [*packed_pass.model.layers, packed_pass]:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         packed_pass.to_empty(device=ranks.device)
-        if weights:
-            weights.load_into(packed_pass.model)
         self.packed_pass, self.ranks = packed_pass, ranks
         self.parameters = list(packed_pass.parameters())
         self.loss_scale = float(ranks.size)  # FSDP averages over ranks, and our losses are meant to add up
 
-    def zero_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for weight in self.parameters:
             weight.grad = None
 
     def reduce(self, statistics: Tensor) -> Tensor:
-        self.ranks.sum_(statistics)
+        self.ranks.all_reduce_sum(statistics)
         return statistics
 
 
-Spread = Replicated | Sharded
+DataParallel = Replicated | Sharded

@@ -4,123 +4,111 @@ import math
 from pathlib import Path
 from typing import Any
 
+from cplcore import legacy
 from cplcore.corpus.corpus import Corpus, Data
+from cplcore.method import CONDITIONS
 from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
-from cplcore.preference.candidates import sample
+from cplcore.preference.candidates import sample_candidates
 from cplcore.preference.records import PAIRS_FILE
-from cplcore.preference.selecting import ALL_DIRECTIONS, select
-from cplcore.preference.settings import DEFAULT_RANKING, SampleSettings, SelectSettings
-from cplcore.prompts.settings import CONDITIONS, RECORDED_PROMPTING
+from cplcore.preference.selection import ALL_DIRECTIONS, select_pairs
 from cplcore.runtime.errors import log
-from cplcore.runtime.files import digest
-from cplcore.runtime.ledger import file_digest
-from cplcore.runtime.out_folder import Out, OutFolder
-from cplcore.training.loop import train
+from cplcore.runtime.files import digest, file_digest
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.settings import RECORDED_PROMPTING, RoundSettings, SampleSettings, SelectSettings
 from cplcore.training.plan import with_run_defaults
-from cplcore.training.resuming import require_same_run
-from cplcore.training.settings import RoundSettings, TrainSettings, TranslatingSettings
-from cplcore.training.trained_weights import languages_before, languages_to_record
-from cplcore.training.translated_validation import TranslatedValidation
+from cplcore.training.results import languages_before, languages_to_record
+from cplcore.training.run import require_same_run, run_training
+from cplcore.training.validation import TranslatedValidation
 
 
-def _as_begun(settings: RoundSettings, model: Model, folder: OutFolder) -> RoundSettings:
-    """A run that began on the paper's values and in float32, as all did in earlier releases, goes on so."""
-    earlier = folder.earlier.get("settings", {})
-    model.keep_window(earlier)
-    if earlier and not folder.earlier.get("chooses_defaults"):
-        settings = settings.with_defaults({"preset": "paper"})
-    if earlier.get("comet_dtype") == "float32":
-        settings = settings.with_defaults({"comet_dtype": "float32"})
-    folder.recorded["chooses_defaults"] = "preset" not in settings.model_fields_set
-    return settings
+def run_rounds(
+    model: Model,
+    data: Data,
+    valid_corpus: Data,
+    metric: MetricChoice,
+    valid_metric: MetricChoice,
+    settings: RoundSettings,
+    folder: RunFolder,
+) -> list[dict[str, Any]]:
+    """Run or resume the rounds, give the model the best adapter, and return each round's validation."""
+    # So that a conflict with the model shows before any sampling.
+    settings.train_settings.check_against(1, False, False, model.settings.dtype)
+    with_run_defaults(settings.train_settings, model)
+    corpus = model.read_corpus(data, settings)
+    model.keep_window(folder.previous.get("settings", {}))
+    settings = settings.with_defaults(legacy.former_round_defaults(folder.previous))
+    validation = TranslatedValidation(model, valid_corpus, valid_metric, settings)
+    _claim_folder(folder, model, corpus, metric, validation, settings)
+    model.check_kernels()
+
+    results: list[dict[str, Any]] = folder.record["rounds"]
+    if results:  # the rounds must stay comparable, whichever conditions would be chosen now
+        validation.conditions = tuple(c for c in CONDITIONS if f"{c}/{validation.name}" in results[0])
+    best_round, best_adapter, best_loss = 0, model.adapter, math.inf
+    for number in range(settings.rounds + 1):
+        if number:
+            round_folder = folder.path and folder.path / f"round-{number}"
+            _train_round(model, corpus, metric, settings, settings.seed + number - 1, round_folder)
+        if number == len(results):
+            results.append({"round": number, **validation.measure()})
+            folder.save_record()
+        log.info("round %d: %s %.2f", number, validation.name, results[number][validation.name])
+        loss = validation.as_loss(results[number])
+        if model.adapter and (not best_adapter or loss < best_loss):  # a model without an adapter has none to keep
+            best_round, best_adapter, best_loss = number, model.adapter, loss
+        if settings.patience and number - best_round >= settings.patience:
+            break
+    if not best_round:
+        log.warning("no round beat the adapter that they started from, so that one is kept")
+    model.use_adapter(best_adapter)
+    if folder.path:
+        model.save(folder.path / "adapter")
+    folder.save_record(kept_round=best_round)
+    return [result | {"kept": result["round"] == best_round} for result in results[: number + 1]]
 
 
-def _claim(folder: OutFolder, run: dict[str, Any], rounds: int) -> None:
-    """A finished run may be given more rounds, since no round depends on how many follow."""
-    folder.claim(names := ["adapter", *(f"round-{number}" for number in range(1, rounds + 1))])
-    if folder.path and folder.earlier and folder.on_main(lambda path: any(path.glob(f"round-*/sample/{PAIRS_FILE}"))):
-        require_same_run(folder, run, folder.earlier, free={"rounds", "patience", "add_outputs"})
-    else:
-        folder.earlier.pop("rounds", None)
-    folder.record(
-        **run, files=sorted({*names, *folder.earlier.get("files", ())}), rounds=folder.earlier.get("rounds", [])
-    )
+def _claim_folder(
+    folder: RunFolder,
+    model: Model,
+    corpus: Corpus,
+    metric: MetricChoice,
+    validation: TranslatedValidation,
+    settings: RoundSettings,
+) -> None:
+    """Take the folder and record the run. A finished one may get more rounds: none depends on how many follow."""
+    metrics = {"metric": metric_name(metric), "valid_metric": validation.name}
+    inputs = {
+        "identity": model.identity,
+        "data": digest([(row.doc, row.src, row.ref, row.direction, row.fields) for row in corpus]),
+        "valid_corpus": validation.fingerprint,
+        "weights": model.open_weights().full_hash,
+        "add_outputs": digest(list(map(file_digest, settings.add_outputs))),
+    }
+    run = {"settings": settings.model_dump(mode="json") | model.recorded_settings | metrics, "inputs": inputs}
+    names = ["adapter", *(f"round-{number}" for number in range(1, settings.rounds + 1))]
+    folder.claim(names)
+    results = []
+    if folder.previous and folder.on_main(lambda path: any(path.glob(f"round-*/sample/{PAIRS_FILE}"))):
+        require_same_run(folder, run, may_differ={"rounds", "patience", "add_outputs"})
+        results = folder.previous.get("rounds", [])
+    files = sorted({*names, *folder.previous.get("files", ())})
+    folder.save_record(**run, chooses_defaults="preset" not in settings.model_fields_set, files=files, rounds=results)
 
 
 def _train_round(
     model: Model, corpus: Corpus, metric: MetricChoice, settings: RoundSettings, seed: int, out: Path | None
 ) -> None:
-    sampled = out and out / "sample"
-    if sampled and model.ranks.on_main((sampled / PAIRS_FILE).is_file):
-        pairs: Data = sampled / PAIRS_FILE
+    pairs: Data
+    if out and model.ranks.on_main((out / "sample" / PAIRS_FILE).is_file):
+        pairs = out / "sample" / PAIRS_FILE
     else:
-        with OutFolder.of(sampled, "sample", model.ranks) as folder:
-            candidates = sample(
-                model, corpus, metric=metric, out=folder, **settings.given(SampleSettings) | {"seed": seed}
-            )
-            pairs = select(candidates, out=folder, **settings.given(SelectSettings) | ALL_DIRECTIONS)
+        with RunFolder(out and out / "sample", "sample", model.ranks) as folder:
+            candidates = sample_candidates(model, corpus, metric, settings.part(SampleSettings, seed=seed), folder)
+            pairs = select_pairs(candidates, settings.part(SelectSettings, **ALL_DIRECTIONS), folder)
     # A pairs file does not say how its prompts were made, and may have lost a direction.
     directions = {sentence.direction for sentence in corpus if all(sentence.direction)}
     prompting = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
     model.recorded_prompting = prompting | languages_to_record(directions, languages_before(model, wrote_prompts=True))
-    options: dict[str, Any] = settings.of_training | {"seed": seed}
-    train(model, pairs, out=out and out / "train", **options)
-
-
-def train_rounds(
-    model: Model,
-    corpus: Data,
-    valid_corpus: Data,
-    *,
-    metric: MetricChoice = DEFAULT_RANKING,
-    valid_metric: MetricChoice = "chrf",
-    out: Out = None,
-    **options: Any,
-) -> list[dict[str, Any]]:
-    """`sample`, `select` and `train` with their options, `rounds` times. The model then has the best adapter.
-
-    Returns each round's validation, from round 0, which is the model as it came.
-    """
-    settings = RoundSettings.checked(options)
-    with_run_defaults(TrainSettings.checked(settings.of_training), model)  # so that a conflict shows before sampling
-    sentences = model.corpus_of(corpus, options)
-    with OutFolder.of(out, "rounds", model.ranks) as folder:
-        settings = _as_begun(settings, model, folder)
-        validation = TranslatedValidation(model, valid_corpus, valid_metric, settings.part(TranslatingSettings))
-        texts = digest([(own.doc, own.src, own.ref, own.direction, own.fields) for own in sentences])
-        metrics = {"metric": metric_name(metric), "valid_metric": validation.name}
-        inputs = {"identity": model.identity, "data": texts, "valid_corpus": validation.fingerprint}
-        inputs["weights"] = model.loaded.weights.contents
-        inputs["add_outputs"] = digest(list(map(file_digest, settings.add_outputs)))
-        _claim(
-            folder,
-            {"settings": settings.model_dump(mode="json") | model.described | metrics, "inputs": inputs},
-            settings.rounds,
-        )
-        model.loaded.check_kernels()
-
-        results: list[dict[str, Any]] = folder.recorded["rounds"]
-        if results:  # an earlier release gave every encoder-decoder context, and the rounds must stay comparable
-            validation.conditions = tuple(own for own in CONDITIONS if f"{own}/{validation.name}" in results[0])
-        kept, best, least = 0, model.adapter, math.inf
-        for number in range(settings.rounds + 1):
-            if number:
-                own_folder = folder.path and folder.path / f"round-{number}"
-                _train_round(model, sentences, metric, settings, settings.seed + number - 1, own_folder)
-            if number == len(results):
-                results.append({"round": number, **validation.figures()})
-                folder.record({})
-            log.info("round %d: %s %.2f", number, validation.name, results[number][validation.name])
-            # A model that came without an adapter has none to keep.
-            if model.adapter and (not best or validation.cost(results[number]) < least):
-                kept, best, least = number, model.adapter, validation.cost(results[number])
-            if settings.patience and number - kept >= settings.patience:
-                break
-        if not kept:
-            log.warning("no round beat the adapter that they started from, so that one is kept")
-        model.use_adapter(best)
-        if folder.path:
-            model.save(folder.path / "adapter")
-        folder.record({}, kept_round=kept)
-        return [own | {"kept": own["round"] == kept} for own in results[: number + 1]]
+    with RunFolder(out and out / "train", "train", model.ranks) as folder:
+        run_training(model, [pairs], settings.train_settings.model_copy(update={"seed": seed}), folder)

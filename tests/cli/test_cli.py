@@ -6,10 +6,10 @@ import re
 import pytest
 
 from cplcore.cli.options import VERBS
-from tests.support.commands import finish, start, write_jsonl
-from tests.support.oracle import example_pairs
 from tests.promises.write_release_files import flags as flags_of_verbs
 from tests.runtime.test_own_files import write_candidates
+from tests.support.commands import finish, start, write_jsonl
+from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from cplcore.cli.options import VERBS
-from cplcore.runtime.settings import flag
+from cplcore.runtime.errors import flag
 
 GIVEN = {
     "train": {"objective": "sft", "model": "./m", "data": "d"},

@@ -7,7 +7,7 @@ from itertools import groupby
 from xml.sax.saxutils import escape
 
 from cplcore.corpus.reading import read_segments
-from cplcore.corpus.settings import CorpusFiles
+from cplcore.settings import CorpusFiles
 
 # Model-written.
 DOCUMENTS = [

@@ -13,8 +13,8 @@ import pytest
 
 from cplcore.preference.pairs import read_pairs
 from cplcore.runtime.errors import UserError
-from tests.support.commands import ROOT, write_jsonl
 from tests.corpus.corpus_files import DOCUMENTS, read_documents
+from tests.support.commands import ROOT, write_jsonl
 
 ROWS = [(number, *pair) for number, document in enumerate(DOCUMENTS) for pair in document]
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cplcore.api import read_corpus
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.languages import language_code, language_name
-from cplcore.corpus.reading import read_corpus
 from cplcore.runtime.errors import UserError
-from tests.support.commands import shared
 from tests.corpus.corpus_files import DOCUMENTS, FORMATS, read_documents, write
+from tests.support.commands import shared
 
 
 def _zstd(text):

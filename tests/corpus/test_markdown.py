@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from markdown import markdown
 
 from cplcore import read_corpus
-from cplcore.corpus.formats.segment import Direction
 from cplcore.corpus.prose import Prose, as_running_text
+from cplcore.settings import Direction
 
 FRONT = "---\ntitle: The ferry\n---\n"
 PAGE = """

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cplcore import read_corpus
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.corpus.split import split_corpora
+from cplcore.settings import CorpusFiles
 from tests.support.commands import read_jsonl, shared, write_jsonl
 
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cplcore.corpus.corpus import place_in_documents
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.prose import Prose
+from cplcore.settings import Direction
 
 PARAGRAPHS = [
     "The ferry left at dawn, and Dr. Okafor was not on it. She had stayed behind to mend the nets, which the storm had "

@@ -7,8 +7,8 @@ import pytest
 import sacrebleu
 
 from cplcore import read_corpus, score
-from tests.support.commands import write_jsonl
 from tests.corpus.corpus_files import SAVE
+from tests.support.commands import write_jsonl
 
 SOURCES = [None, "It rains, it pours.", None, None, "We stay."]
 

@@ -13,10 +13,10 @@ from cplcore.decoding.engine import CPU_PACE
 from cplcore.decoding.outputs import Decoded, Request
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
-from tests.support.commands import write_jsonl
-from tests.support.decoding import LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
 from tests.decoding.test_graphs import Recording
 from tests.decoding.test_translate import flat
+from tests.support.commands import write_jsonl
+from tests.support.decoding import LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
 from tests.support.evaluation import lines_of, scores_in
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.threaded_ranks import on_ranks

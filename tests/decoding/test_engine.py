@@ -226,7 +226,7 @@ def test_a_prompt_too_long_for_the_cache_comes_last_and_names_the_option(cpl, ti
     cpl("translate", **job, out=tmp_path / "roomy.txt")
     generator = make_generator(tiny())
     lengths = sorted(len(task.request.prompt) for task in generator.tasks([(s, "ctx", (1,)) for s in SENTENCES]))
-    job["cache_gb"] = (lengths[-3] + 3.5) * bytes_per_row(generator.model.source.config, torch.float32) / 2**30
+    job["cache_gb"] = (lengths[-3] + 3.5) * bytes_per_row(generator.model.config, torch.float32) / 2**30
     create = KeyValueCache.__init__
 
     def little_memory(cache, model, rows):

@@ -14,7 +14,7 @@ from cplcore.decoding import graphs
 from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache
 from cplcore.decoding.engine import Engine
-from cplcore.runtime.keeping import ask_for_room
+from cplcore.runtime.cache import make_room
 from tests.support.decoding import LIKE_A_GPU, ROWS
 
 OPTIONS = {"max_new_tokens": 9}
@@ -131,7 +131,7 @@ def test_a_prompt_too_long_for_the_cache_replaces_it_with_its_graphs(model, expe
 @pytest.mark.parametrize("has_room", [True, False])
 def test_between_waves_the_cache_gives_way_to_a_metric_that_needs_its_memory(model, cuda, monkeypatch, has_room):
     def metric(sources, outputs, references):
-        ask_for_room(1)
+        make_room(1)
         beside_the_cache.append(bool(cuda.live_caches))
         return list(map(len, outputs))
 

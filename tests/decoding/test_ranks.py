@@ -19,7 +19,7 @@ def test_each_prompt_is_tokenised_once_and_the_number_of_ranks_changes_nothing(t
     monkeypatch.setattr(Engine, "generate", lambda self, own: loads.append(len(own)) or generate(self, own))
     models = [Model(tiny(), **OPTIONS) for _ in range(3)]
     for model in models:
-        model.loaded.for_inference()
+        model.inference_network()
 
     def work(ranks):
         model = models[ranks.rank]

@@ -5,13 +5,12 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.hypotheses import read_aligned, read_test_set
 from cplcore.evaluation.scorecard import Scorecard
-from cplcore.evaluation.settings import ScoreSettings
 from cplcore.evaluation.significance import difference
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import CorpusFiles, ScoreSettings
 from tests.support.evaluation import scores_in, write_text
 
 OUTPUT = ["the old gate by the river was opened again on Monday morning", "the keeper said that"]

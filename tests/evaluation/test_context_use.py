@@ -9,11 +9,10 @@ import pytest
 
 from cplcore.evaluation.context_use import contrastive_accuracy
 from cplcore.evaluation.contrastive import read_contrastive
-from cplcore.evaluation.settings import EvaluateSettings
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.errors import UserError
+from cplcore.settings import EvaluateSettings, PromptSettings
 from tests.support.commands import shared, write_jsonl
 from tests.support.evaluation import LANGUAGES, ctx_prompt, demo_rows, prompts_of, scores_in, sent_prompt, write_text
 from tests.support.oracle import Oracle

@@ -12,10 +12,10 @@ from cplcore.evaluation.comparison import length_ratio
 from cplcore.evaluation.joining import joined_evaluation
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
-from tests.support.commands import ROOT, write_jsonl
-from tests.support.evaluation import scores_in, write_text
 from tests.evaluation.test_directions import CHAT, TURNS, students_margin
 from tests.evaluation.test_report import Page
+from tests.support.commands import ROOT, write_jsonl
+from tests.support.evaluation import scores_in, write_text
 
 RELEASE = ROOT / "tests/promises/0bf7843"
 SYSTEMS = {

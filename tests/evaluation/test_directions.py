@@ -18,9 +18,9 @@ from cplcore.evaluation.resampling import Resampling
 from cplcore.evaluation.results import Evaluation
 from cplcore.evaluation.significance import margin, p_value, ratio
 from cplcore.runtime.errors import UserError
+from tests.evaluation.test_report import Page
 from tests.support.commands import shared, write_jsonl
 from tests.support.evaluation import demo_rows, scores_in, write_text
-from tests.evaluation.test_report import Page
 
 CHINESE = ["我们昨天在老城区散步了很久。", "今天的天气比昨天好得多。", "请把订单号发给我。"]
 # Six chats. Every third turn is the customer's, in Chinese, and is spelled in two ways.

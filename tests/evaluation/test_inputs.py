@@ -5,8 +5,8 @@ import sacrebleu
 
 from cplcore.corpus.corpus import Corpus, place_in_documents
 from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.evaluation.hypotheses import read_aligned
+from cplcore.settings import CorpusFiles
 from tests.support.commands import ROOT, read_jsonl, write_jsonl
 from tests.support.evaluation import scores_in, write_text
 

@@ -9,10 +9,10 @@ import pytest
 from cplcore import score
 from cplcore.evaluation.report.report import Report
 from cplcore.evaluation.results import Evaluation
-from tests.support.commands import write_jsonl
-from tests.support.evaluation import write_text
 from tests.evaluation.test_differences import RELEASE, SYSTEMS, with_an_undefined_metric
 from tests.evaluation.test_directions import CHAT, TURNS
+from tests.support.commands import write_jsonl
+from tests.support.evaluation import write_text
 
 pytestmark = pytest.mark.slow
 

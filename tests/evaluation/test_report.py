@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from cplcore.recipes.background import pair_tables, training_charts
 from cplcore.evaluation.report.charts import HEIGHT, histogram, line_chart
 from cplcore.evaluation.report.report import Background, Report
 from cplcore.evaluation.results import Evaluation
+from cplcore.recipes.background import pair_tables, training_charts
 from tests.support.commands import write_jsonl
 from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
 from tests.support.tiny_models import DEMO

@@ -8,17 +8,17 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.decoding.generator import Translation
 from cplcore.evaluation.comparison import rerank
-from cplcore.metrics.custom import FunctionMetric
 from cplcore.evaluation.results import Evaluation
+from cplcore.metrics.custom import FunctionMetric
+from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.likelihood import answer_logprobs
-from cplcore.model.source import ModelSource
 from cplcore.prompts.tokens import Turn
 from cplcore.runtime.journal import Journal
 from tests.support.commands import write_jsonl
 from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, lines_of, prompts_of, scores_in
-from tests.support.translators import TwoSidedOracle
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import DEMO
+from tests.support.translators import TwoSidedOracle
 
 ESTIMATOR = """
 def longer(sources, outputs, references):
@@ -120,7 +120,7 @@ def test_what_reranking_refuses(cpl, settings, tmp_path, verb):
 
 @pytest.mark.parametrize("verb", ["eval", "translate"])
 def test_the_model_is_freed_before_a_metric_scores(cpl, settings, tmp_path, monkeypatch, verb):
-    load, users_code, heads, alive = ModelSource.load, FunctionMetric._users_code, [], []
+    load, users_code, heads, alive = Checkpoint.load, FunctionMetric._users_code, [], []
 
     def watched_load(*arguments):
         model = load(*arguments)
@@ -131,7 +131,7 @@ def test_the_model_is_freed_before_a_metric_scores(cpl, settings, tmp_path, monk
         alive.extend(head() is not None for head in heads)
         return users_code(*arguments)
 
-    monkeypatch.setattr(ModelSource, "load", watched_load)
+    monkeypatch.setattr(Checkpoint, "load", watched_load)
     monkeypatch.setattr(FunctionMetric, "_users_code", watched_users_code)
     cpl(verb, **settings | {"max_new_tokens": 2}, rerank="qe", out=tmp_path / "out")
     assert len(heads) == 1 and alive and not any(alive)

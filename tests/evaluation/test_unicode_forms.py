@@ -9,8 +9,8 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.evaluation.comparison import defect
 from cplcore.metrics.surface import SurfaceMetric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 from tests.support.evaluation import scores_in, write_text
 
 TEXTS = ["Le café a fermé très tôt.", "パンが好きです。", "밥을 먹어요", "No accents here."]

@@ -21,13 +21,13 @@ import pytest
 import torch
 
 from cplcore.cli import main
-from tests.support.commands import ROOT, read_jsonl, write_jsonl
-from tests.support.evaluation import write_text
+from tests.manual.pages import PAGES, blocks, commands
 from tests.metrics.test_alti import write_tiny_nllb
 from tests.metrics.test_coherence import write_simcse
 from tests.metrics.test_judge import server  # noqa: F401
+from tests.support.commands import ROOT, read_jsonl, write_jsonl
+from tests.support.evaluation import write_text
 from tests.support.tiny_comet import write_tiny_comet
-from tests.manual.pages import PAGES, blocks, commands
 from tests.support.tiny_models import DEMO, SMOLLM
 
 pytestmark = pytest.mark.slow

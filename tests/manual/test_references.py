@@ -5,9 +5,9 @@ import re
 import pytest
 
 from cplcore.cli.options import VERBS
-from cplcore.runtime.settings import flag
-from tests.support.commands import ROOT
+from cplcore.runtime.errors import flag
 from tests.manual.pages import PAGES, prose
+from tests.support.commands import ROOT
 
 OTHER_PROGRAMS_FLAGS = {
     "--no-deps",

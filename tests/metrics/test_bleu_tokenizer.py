@@ -8,10 +8,10 @@ import sentencepiece
 
 from cplcore import score
 from cplcore.metrics.surface import SurfaceMetric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.prompts.vocabulary import load_vocabulary
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 from tests.support.commands import write_jsonl
 from tests.support.evaluation import scores_in
 from tests.support.tiny_comet import TEXTS

@@ -18,12 +18,12 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.metrics import comet_model
 from cplcore.metrics.loading import load_metric
-from cplcore.evaluation.settings import RANKING_DTYPES, MetricSettings
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import RANKING_DTYPES, MetricSettings
+from tests.model.lfs import LFS_POINTER
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.tiny_comet import write_tiny_comet
-from tests.model.lfs import LFS_POINTER
 from tests.support.tiny_models import DEMO
 
 ROWS = [Segment(**json.loads(line)) for line in DEMO["preference"].read_text().splitlines()]

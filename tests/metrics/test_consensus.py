@@ -10,10 +10,10 @@ from cplcore.corpus.corpus import with_references
 from cplcore.metrics import comet, consensus
 from cplcore.metrics.consensus import Consensus
 from cplcore.metrics.loading import load_metric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.ranks import Ranks
-from tests.support.metrics import SENTENCES, metric_of
+from cplcore.settings import MetricSettings
 from tests.metrics.test_comet import predict
+from tests.support.metrics import SENTENCES, metric_of
 from tests.support.tiny_comet import write_tiny_comet
 
 # With a duplicate, repeated n-grams, a text shorter than an n-gram, and an empty one.

@@ -14,10 +14,10 @@ from transformers import AutoTokenizer, MT5Config, MT5ForConditionalGeneration, 
 
 from benchmarks.comet_checkpoint import unigram_tokenizer
 from cplcore.runtime.errors import UserError
+from tests.model.lfs import LFS_POINTER
 from tests.support.commands import write_jsonl
 from tests.support.metrics import DEVICES, OUTPUTS, ROWS, SENTENCES, metric_of, randomised, score
 from tests.support.tiny_comet import TEXTS
-from tests.model.lfs import LFS_POINTER
 
 
 def write_tiny_metricx(folder, gain=1.0):

@@ -7,14 +7,14 @@ from cplcore import Model, read_corpus, sample, score, select
 from cplcore.metrics.alti import AltiMetric
 from cplcore.metrics.comet_model import CometModel
 from cplcore.runtime.errors import UserError
-from tests.support.commands import read_jsonl
-from tests.support.metrics import ROWS, metric_of
+from tests.evaluation.test_directions import CHAT, OUTPUTS
 from tests.metrics.test_alti import write_tiny_nllb
 from tests.metrics.test_coherence import write_simcse
 from tests.metrics.test_discourse import pipeline  # noqa: F401
 from tests.metrics.test_judge import server  # noqa: F401
+from tests.support.commands import read_jsonl
+from tests.support.metrics import ROWS, metric_of
 from tests.support.tiny_comet import write_tiny_comet
-from tests.evaluation.test_directions import CHAT, OUTPUTS
 
 FORTH = [row | {"doc": "chat", "src_lang": "en", "tgt_lang": "fr"} for row in ROWS]
 BACK = [row | {"src": row["ref"], "ref": row["src"], "src_lang": "fr", "tgt_lang": "en"} for row in FORTH]

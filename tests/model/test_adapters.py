@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from cplcore.model.lora import merge_lora
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError
+from tests.model.test_decoder import assert_logprobs_match
 from tests.support.commands import write_jsonl
 from tests.support.library import decoder_of
-from tests.model.test_decoder import assert_logprobs_match
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.support.tiny_models import write_tiny_model
 

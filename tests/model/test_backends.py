@@ -13,8 +13,8 @@ from cplcore.model import backends
 from cplcore.model.backends import Use, choose_kernels
 from cplcore.model.network import Kernels
 from cplcore.runtime.ranks import Ranks
-from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.kernels.reference import forget_checks
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO
 from tests.support.training import assert_equal_to_rounding
@@ -66,7 +66,7 @@ def test_no_kernel_is_left_to_check_once_training_starts(cpl, job, as_on_a_gpu, 
         checked.append(_backends._checked.cache_info().misses)
         return choice
 
-    monkeypatch.setattr("cplcore.model.loaded.choose_kernels", choose)
+    monkeypatch.setattr("cplcore.model.choose_kernels", choose)
     cpl("train", **job | settings | {"max_steps": 1})
     assert checked == [_backends._checked.cache_info().misses]
     assert record(job["out"])["kernels"] == Kernels.all_on("triton")._asdict() and not record(job["out"])["fallbacks"]

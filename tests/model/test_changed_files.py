@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save
 from cplcore import Model, UserError, export, translate
 from cplcore.model import weights
 from cplcore.runtime.journal import Journal
-from tests.support.decoding import ROWS
 from tests.model.test_weights import EMBEDDING, SFT, rewritten, weights_in
+from tests.support.decoding import ROWS
 from tests.support.oracle import write_peft_adapter
 
 LANGUAGES, SHORT = {"src_lang": "en", "tgt_lang": "fr"}, {"max_new_tokens": 4, "condition": "sent"}
@@ -90,7 +90,7 @@ def test_a_model_outlives_its_deleted_weights_but_takes_no_other_config(folder, 
     model.use_adapter(None)
     assert translate(model, ROWS, **SHORT) == translate(Model(tiny(), **LANGUAGES), ROWS, **SHORT)
     shutil.copytree(tiny("mistral"), folder, dirs_exist_ok=True)
-    for work in (lambda: export(model, tmp_path / "out"), unread.loaded.unmerged):
+    for work in (lambda: export(model, tmp_path / "out"), unread.training_network):
         with pytest.raises(UserError, match="has changed since the model was opened"):
             work()
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from cplcore import Model, train
-from cplcore.model.config import ModelConfig, portable_config
-from cplcore.model.network import empty_network
+from cplcore.model.config import DecoderConfig, portable_config
+from cplcore.model.decoder import Decoder
 from cplcore.model.rope import Rope
 from cplcore.runtime.errors import UserError
 from tests.support.oracle import example_pairs
@@ -41,7 +41,7 @@ PUBLISHED = {
 
 def read(folder, raw):
     (folder / "config.json").write_text(json.dumps(raw))
-    return ModelConfig.read(folder)
+    return DecoderConfig.read(folder)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -52,7 +52,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(tmp_path, name):
     ours, theirs = read(tmp_path, PUBLISHED[name]), AutoConfig.from_pretrained(tmp_path).get_text_config()
     with torch.device("meta"):
         shapes = {key: weight.shape for key, weight in AutoModelForCausalLM.from_config(theirs).named_parameters()}
-    layout = empty_network(ours).checkpoint_layout()
+    layout = Decoder.empty(ours).checkpoint_layout()
     assert {key: (rows, *weight.shape[1:]) for weight, parts in layout for key, rows in parts.items()} == shapes
     types = getattr(theirs, "layer_types", ())
     assert ours.sliding_layers == tuple(number for number, kind in enumerate(types) if kind == "sliding_attention")

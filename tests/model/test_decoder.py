@@ -26,7 +26,7 @@ def assert_logprobs_match(folder, adapter=None, sentences=3):
         map(Completion, model.tokenizer.encode_prompts(prompts), model.tokenizer.encode_answers(answers))
     )
     with torch.no_grad():
-        ours = PackedPass(model.loaded.unmerged())(PackedBatch(completions, CPU))
+        ours = PackedPass(model.training_network())(PackedBatch(completions, CPU))
         for row, text in zip(ours, texts, strict=True):
             expected = oracle.logprobs(*text)
             torch.testing.assert_close(row[: len(expected)].double(), expected, atol=1e-4, rtol=0)

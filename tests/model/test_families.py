@@ -12,11 +12,11 @@ from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion, PackedBatch
-from tests.support.decoding import CPU, generate, make_generator
 from tests.decoding.test_sampler import drawn
-from tests.support.library import decoder_of
 from tests.model.test_decoder import assert_logprobs_match
 from tests.model.test_export import TOKENS
+from tests.support.decoding import CPU, generate, make_generator
+from tests.support.library import decoder_of
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import NEWER_FAMILIES, write_tiny_model
 from tests.training.test_objective import PLACES, assert_step_matches
@@ -117,7 +117,7 @@ def test_peft_loads_our_adapter_and_transformers_our_export(tiny, cpl, tmp_path,
     adapted = Oracle(tiny(family), adapter)
     assert get_peft_model_state_dict(adapted.model).keys() == load_file(adapter / "adapter_model.safetensors").keys()
     cpl("export", model=tiny(family), adapter=adapter, out=tmp_path / "out")
-    ours = our_logprobs(model.loaded.unmerged())
+    ours = our_logprobs(model.training_network())
     assert (ours - our_logprobs(decoder_of(tiny(family)))).abs().max() > 0.1
     for oracle in (adapted, Oracle(tmp_path / "out", dtype="auto")):
         theirs = oracle.logprobs_of_ids(IDS[:1].tolist(), IDS[1:].tolist())

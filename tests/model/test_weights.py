@@ -8,17 +8,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cplcore.model.adapter import copy_adapter
-from cplcore.model.config import ModelConfig
+from cplcore.model.config import DecoderConfig
+from cplcore.model.export import write_checkpoint
 from cplcore.model.lora import LoraSpec, initialise_lora, inject_lora, lora_modules
-from cplcore.model.saving import write_model
-from cplcore.model.source import Notes
+from cplcore.model.metadata import AdapterMetadata
 from cplcore.model.weights import Weights
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.ranks import Ranks
+from tests.model.lfs import LFS_POINTER
 from tests.support.commands import finish, start
 from tests.support.library import decoder_of
-from tests.model.lfs import LFS_POINTER
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import DEMO
 
@@ -42,7 +42,7 @@ def own_head(tensors):
 
 
 def weights_in(folder):
-    return Weights(folder, ModelConfig.read(folder))
+    return Weights(folder, DecoderConfig.read(folder))
 
 
 def test_a_head_of_its_own_overrules_the_tie_in_training_and_export(tiny, cpl, tmp_path):
@@ -105,14 +105,14 @@ def test_weights_that_are_not_finite_are_never_saved(tiny, tmp_path, value):
     model, spec = decoder_of(tiny()), LoraSpec(2, 4)
     model.norm.weight.data[-1] = value
     with pytest.raises(UserError, match=r"model\.norm\.weight is not all finite"):
-        write_model(tmp_path, model, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"))
+        write_checkpoint(tmp_path, model, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"))
     inject_lora(model, spec)
     initialise_lora(model, 0)
     with pytest.raises(UserError, match="--lora-alpha"):
-        copy_adapter(model, LoraSpec(2, 1e308), "base", None, Notes({}))
+        copy_adapter(model, LoraSpec(2, 1e308), "base", None, AdapterMetadata({}))
     list(lora_modules(model))[-1].a.data[0, 0] = value
     with pytest.raises(UserError, match=r"lora_A\.weight is not all finite"):
-        copy_adapter(model, spec, "base", None, Notes({}))
+        copy_adapter(model, spec, "base", None, AdapterMetadata({}))
     assert not list(tmp_path.iterdir())
 
 

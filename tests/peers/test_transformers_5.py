@@ -11,9 +11,9 @@ import torch
 
 from cplcore.prompts.chat import ChatTokenizer
 from tests.support.commands import ROOT, finish, start
-from tests.support.translators import IN_TRANSFORMERS
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
+from tests.support.translators import IN_TRANSFORMERS
 
 pytestmark = pytest.mark.peers
 WITH_TRANSFORMERS_4 = Path(sys.prefix).with_name(".venv") / "bin/python"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from cplcore.recipes.background import pair_tables
 from cplcore.preference.guards import PairLengths, repetition, sign_test
-from tests.support.commands import write_jsonl
+from cplcore.recipes.background import pair_tables
 from tests.preference.test_sample import LOOSE
+from tests.support.commands import write_jsonl
 
 SOURCE = "The committee will meet again next week to discuss the budget."
 GERMAN = "Der Ausschuss tritt nächste Woche erneut zusammen, um den Haushalt zu beraten."

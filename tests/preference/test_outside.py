@@ -9,13 +9,13 @@ import pytest
 from sacrebleu import sentence_chrf
 
 import cplcore
-from cplcore.recipes.background import pair_tables
 from cplcore.decoding.generator import Generator
+from cplcore.recipes.background import pair_tables
+from tests.metrics.test_comet import predict
+from tests.preference.test_sample import LOOSE, ROWS, column, with_hand_made_candidates
 from tests.support.commands import read_jsonl, shared, write_jsonl
 from tests.support.evaluation import write_text
-from tests.metrics.test_comet import predict
 from tests.support.tiny_comet import write_tiny_comet
-from tests.preference.test_sample import LOOSE, ROWS, column, with_hand_made_candidates
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
 SYSTEMS = {"a.fr": [row["ref"][:-5] for row in ROWS], "b.fr": [row["ref"][12:] for row in ROWS]}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cplcore.preference.guards import count_words
 from cplcore.preference.records import Candidate, CandidateSet
 from cplcore.preference.selection import SelectionCounts, select_pairs
-from cplcore.preference.settings import SelectSettings
+from cplcore.settings import SelectSettings
 from tests.support.commands import read_jsonl, shared, write_jsonl
 
 SOURCE = "the source has just six words"

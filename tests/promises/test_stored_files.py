@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cplcore import Translator
-from tests.support.commands import read_jsonl
 from tests.promises.write_release_files import COMMANDS, LOOSE, RELEASES
+from tests.support.commands import read_jsonl
 from tests.support.training import assert_equal_to_rounding, weights
 
 FIRST, SECOND = (pytest.mark.parametrize("release", [name], indirect=True) for name in RELEASES)

@@ -8,8 +8,8 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
+from cplcore.settings import PromptSettings
 from tests.support.commands import read_jsonl, shared
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import SMOLLM, tiny_tokenizer
@@ -75,12 +75,12 @@ def test_the_end_of_turn_is_learned_once_and_stops_even_if_it_is_not_eos(tiny, t
 
 
 def test_a_prompt_ending_in_a_space_is_the_same_under_every_answer(tiny, tmp_path):
-    from cplcore.training.groups import Example, group_examples
+    from cplcore.training.examples import TextExample, group_examples
 
     folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     ours = ChatTokenizer(folder)
-    (group,), _ = group_examples([Example("s", "sent", (("It costs ", "12"), ("It costs ", "$12")))], ours, 99)
+    (group,), _ = group_examples([TextExample("s", "sent", (("It costs ", "12"), ("It costs ", "$12")))], ours, 99)
     assert [ours.decode(c.prompt.tolist()) for c in group.completions] == ["It costs "] * 2
     assert group.completions[0].prompt.tolist() == group.completions[1].prompt.tolist()
     assert [ours.decode(c.answer.tolist()) for c in group.completions] == ["12", "$12"]

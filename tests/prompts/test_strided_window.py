@@ -15,8 +15,8 @@ import cplcore
 from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
+from cplcore.settings import PromptSettings
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO

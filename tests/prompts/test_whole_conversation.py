@@ -15,9 +15,7 @@ from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.tokens import Turn
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.journal import Journal
-from cplcore.training.groups import Example, group_examples
-from tests.support.commands import read_jsonl, shared, write_jsonl
-from tests.support.oracle import Oracle
+from cplcore.training.examples import TextExample, group_examples
 from tests.prompts.test_tokenizers import (
     LLAMA_STYLE,
     from_transformers,
@@ -25,6 +23,8 @@ from tests.prompts.test_tokenizers import (
     with_template,
     write_sentencepiece,
 )
+from tests.support.commands import read_jsonl, shared, write_jsonl
+from tests.support.oracle import Oracle
 from tests.support.tiny_models import CHATML, SMOLLM, write_tiny_model
 from tests.support.word_marks import LLAMA_2, MISTRAL, TURNS, write_word_marking
 
@@ -56,7 +56,7 @@ SHARED = ["qwen3-4b", "qwen3-8b", "llama3-8b-instruct"]
 
 
 def trained_on(tokenizer, prompt, answer):
-    (group,), _ = group_examples([Example("s", "sent", ((prompt, answer),))], tokenizer, 9999)
+    (group,), _ = group_examples([TextExample("s", "sent", ((prompt, answer),))], tokenizer, 9999)
     return [tokens.tolist() for tokens in group.completions[0]]
 
 

@@ -75,7 +75,7 @@ def test_in_bfloat16_an_epoch_and_decoding_follow_float32_and_compile_nothing(cp
         "device": device,
     }
     narrow = {"dtype": "bfloat16", "backend": "triton"}
-    cplcore.Model(tiny(), device=device, **narrow).loaded.check_kernels()
+    cplcore.Model(tiny(), device=device, **narrow).check_kernels()
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
     for loss in ("cpo", "dpo", "simpo"):
         cpl("train", **job, **narrow, loss=loss, out=tmp_path / loss)

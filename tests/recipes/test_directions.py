@@ -11,11 +11,11 @@ from cplcore.recipes.background import published_figures
 from cplcore.recipes.directions import read_all_stages
 from cplcore.recipes.recipe_file import read_recipe_file
 from cplcore.runtime.errors import UserError
+from tests.evaluation.test_report import Page
+from tests.promises.write_release_files import COMMANDS
 from tests.recipes.test_pipeline import ROWS, SHRUNK, stages_run
 from tests.support.commands import ROOT, write_jsonl
 from tests.support.tiny_comet import write_tiny_comet
-from tests.evaluation.test_report import Page
-from tests.promises.write_release_files import COMMANDS
 
 # Table 2's row "Sent-Level" for Qwen3-4B.
 PUBLISHED = {"en-de": 82.51, "en-es": 84.91, "en-fr": 83.13, "en-it": 86.94, "en-nl": 82.71, "en-ru": 83.12}

@@ -14,12 +14,12 @@ from cplcore.recipes.background import published_figures
 from cplcore.recipes.recipe import read_stages
 from cplcore.recipes.recipe_file import SHIPPED, read_recipe_file
 from cplcore.recipes.stage_log import StageLog
-from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.metrics.test_alti import write_tiny_nllb
 from tests.metrics.test_coherence import write_simcse
 from tests.metrics.test_judge import server  # noqa: F401
-from tests.support.tiny_comet import write_tiny_comet
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.local_server import serving
+from tests.support.tiny_comet import write_tiny_comet
 from tests.support.tiny_models import DEMO
 from tests.support.training import assert_equal_to_rounding, assert_identical, signal_during
 

@@ -9,10 +9,10 @@ import sacrebleu
 from cplcore.recipes.directions import read_all_stages
 from cplcore.recipes.recipe_file import read_recipe_file
 from cplcore.runtime.errors import UserError
+from tests.evaluation.test_report import Page
 from tests.recipes.test_pipeline import SHRUNK, stages_run
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.evaluation import lines_of, scores_in
-from tests.evaluation.test_report import Page
 from tests.support.tiny_models import DEMO
 
 STUDY = """

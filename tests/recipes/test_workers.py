@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from cplcore.metrics.comet_checkpoint import CometCheckpoint
+from cplcore.model.checkpoint import Checkpoint
 from cplcore.recipes.recipe import read_stages
 from cplcore.recipes.recipe_file import read_recipe_file
-from cplcore.metrics.comet_checkpoint import CometCheckpoint
-from cplcore.model.source import ModelSource
 from cplcore.runtime import devices
 from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.tiny_comet import write_tiny_comet
@@ -87,7 +87,7 @@ def counting(monkeypatch, kind):
 
 
 def test_each_stage_gives_the_bits_and_the_warnings_of_its_command(cpl, recipe, tmp_path, monkeypatch):
-    loads = counting(monkeypatch, ModelSource)
+    loads = counting(monkeypatch, Checkpoint)
     run(cpl, recipe)
     assert [os.path.relpath(name, tmp_path) for name in loads] == ["model", "out/full/model", "model", "model"]
     for stage in stages_of(recipe):
@@ -122,7 +122,7 @@ if "RANK" in os.environ and "template_process" not in open("/proc/self/cmdline")
 @pytest.mark.parametrize("both_fit", [True, False])
 def test_comet_is_loaded_once_and_the_model_stays_if_both_fit(cpl, recipe, tmp_path, monkeypatch, both_fit):
     comet = write_tiny_comet(tmp_path / "comet")
-    loads, comet_loads = counting(monkeypatch, ModelSource), counting(monkeypatch, CometCheckpoint)
+    loads, comet_loads = counting(monkeypatch, Checkpoint), counting(monkeypatch, CometCheckpoint)
     monkeypatch.setattr(devices, "free_bytes", lambda _: 2**40 * both_fit)
     run(cpl, recipe, "metric=comet-mean", "metrics=comet,d-comet", f"metric_models=comet={comet}", only="eval-cpl")
     assert (len(loads), len(comet_loads)) == (1 if both_fit else 3, 1)

@@ -8,8 +8,7 @@ from packaging.requirements import Requirement
 
 from cplcore import Model, Translator, UserError, train
 from cplcore.cli.options import VERBS
-from cplcore.runtime.errors import missing_extra
-from cplcore.runtime.other_names import OUR_NAME_FOR
+from cplcore.runtime.errors import OUR_NAME_FOR, missing_extra
 from tests.support.commands import ROOT
 
 

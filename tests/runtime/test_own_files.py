@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cplcore.runtime.run_record import EVAL_FILES, REPORT_FILES, TRAINING_OUTPUTS
+from cplcore.runtime.run_folder import EVAL_FILES, REPORT_FILES, TRAINING_OUTPUTS
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO

@@ -12,13 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from cplcore import Model, evaluate, train, translate
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion
+from tests.seq2seq.test_transformers import PAIRS, assert_logprobs_match
 from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.decoding import CPU, ROWS
 from tests.support.library import interrupted
-from tests.seq2seq.test_transformers import PAIRS, assert_logprobs_match
-from tests.support.translators import LANGUAGES, TwoSidedOracle
 from tests.support.tiny_models import DEMO
 from tests.support.training import assert_equal_to_rounding, assert_identical, signal_during
+from tests.support.translators import LANGUAGES, TwoSidedOracle
 
 SFT = {"objective": "sft", "data": DEMO["test"], "batch_size": 6, "lr": 1e-3, "device": "cpu", **LANGUAGES}
 FROM_SCRATCH = {"lora_rank": 0, "schedule": "inverse-sqrt", "warmup_steps": 10, "adam_beta2": 0.98}
@@ -123,7 +123,7 @@ def test_cxmi_and_a_contrastive_set_follow_from_transformers_logprobs(translator
 def test_the_flops_of_a_step_are_those_that_pytorch_counts(translator, monkeypatch):
     monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", lambda: False)  # whose products it does not count
     model = Model(translator("transformer-base"))
-    network, tokenizer = model.loaded.unmerged().requires_grad_(True), model.tokenizer
+    network, tokenizer = model.training_network().requires_grad_(True), model.tokenizer
     batch = network.pack(
         [Completion(tokenizer.encode_prompts([ROWS[0]["src"]])[0], *tokenizer.encode_answers(["la"]))], CPU
     )

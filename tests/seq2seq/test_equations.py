@@ -12,11 +12,11 @@ from cplcore.cli import main
 from cplcore.decoding.cache import bytes_per_row
 from cplcore.decoding.engine import CPU_PACE
 from cplcore.decoding.outputs import Decoded, Request
-from cplcore.seq2seq.cache import TwoSidedCache
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion
-from tests.support.decoding import CPU, LIKE_A_GPU, generate, make_generator
+from cplcore.seq2seq.cache import TwoSidedCache
 from tests.seq2seq.equations import read_equations
+from tests.support.decoding import CPU, LIKE_A_GPU, generate, make_generator
 from tests.support.tiny_models import DEMO
 
 VOCABULARY, POSITIONS, START = 400, 40, 1
@@ -86,7 +86,7 @@ def plain_logprobs(equations, batch):
 
 
 def load(folder):
-    return Model(folder, device="cpu", dtype="float32").loaded.unmerged()
+    return Model(folder, device="cpu", dtype="float32").training_network()
 
 
 @torch.no_grad()

@@ -48,7 +48,7 @@ def test_no_code_in_such_a_file_runs_and_a_damaged_one_is_named(pickled):
     for damage in damages:
         damage()
         with pytest.raises(UserError, match=r"pytorch_model\.bin: it .*something other than named tensors"):
-            Model(folder).loaded.unmerged()
+            Model(folder).training_network()
     assert not (folder / "ran").exists()
 
 
@@ -61,7 +61,7 @@ def test_a_file_may_hold_any_one_of_the_tied_tensors_but_not_two_that_differ(tra
     others = {"model.shared.weight": shared.clone(), "model.encoder.embed_tokens.weight": shared + 1}
     save_file(tensors | others, folder / "model.safetensors")
     with pytest.raises(UserError, match=r"encoder\.embed_tokens\.weight differs"):
-        Model(folder).loaded.unmerged()
+        Model(folder).training_network()
 
 
 @pytest.mark.parametrize(
@@ -90,4 +90,4 @@ def test_a_config_that_cannot_be_followed_is_refused(translator, tmp_path, chang
     path = shutil.copytree(translator("nllb"), tmp_path / "a") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(UserError, match=cause):
-        Model(path.parent).loaded.unmerged()
+        Model(path.parent).training_network()

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 from cplcore import Model, UserError, translate
+from cplcore.model.decoder import Decoder
 from cplcore.seq2seq.config import EncoderDecoderConfig
 from cplcore.seq2seq.scratch import new_config
-from cplcore.seq2seq.settings import ScratchSettings
-from cplcore.model.network import empty_network
+from cplcore.settings import ScratchSettings
 from tests.support.commands import read_jsonl, write_jsonl
-from tests.support.translators import LANGUAGES, SMALL
 from tests.support.tiny_models import DEMO
+from tests.support.translators import LANGUAGES, SMALL
 
 JOB = SMALL | LANGUAGES | {"data": DEMO["sft"]}
 
@@ -30,7 +30,7 @@ JOB = SMALL | LANGUAGES | {"data": DEMO["sft"]}
 )
 def test_the_parameter_counts_of_the_manual(tmp_path, architecture, pieces, millions):
     (tmp_path / "config.json").write_text(json.dumps(new_config(ScratchSettings(architecture=architecture), pieces)))
-    network = empty_network(EncoderDecoderConfig.read(tmp_path))
+    network = Decoder.empty(EncoderDecoderConfig.read(tmp_path))
     assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == millions
 
 
@@ -55,7 +55,7 @@ def test_the_seed_decides_every_weight_and_not_the_vocabulary(cpl, tmp_path, arc
 
     first, other = made("a", 1), made("b", 2)
     assert made("b", 1) == first and first[0] == other[0] and first[1] != other[1]
-    assert all(weight.abs().max() < 6 for weight in Model(tmp_path / "a").loaded.unmerged().parameters())
+    assert all(weight.abs().max() < 6 for weight in Model(tmp_path / "a").training_network().parameters())
 
 
 def test_one_direction_is_recorded_and_several_get_tags(cpl, translator, tmp_path):

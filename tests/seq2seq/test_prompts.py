@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from cplcore import Model, Translator, UserError, build_prompt, read_corpus, train, translate
 from cplcore.seq2seq.tags import M2M_TAGS, MBART_TAGS, find_tag
 from cplcore.seq2seq.tokenizer import two_sides
+from tests.seq2seq.test_transformers import REAL, our_logprobs
 from tests.support.commands import write_jsonl
 from tests.support.decoding import ROWS, SENTENCES
-from tests.seq2seq.test_transformers import REAL, our_logprobs
 from tests.support.translators import (
     IN_TRANSFORMERS,
     LANGUAGES,

@@ -10,11 +10,11 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cplcore import Model, UserError, read_corpus, train, translate
-from cplcore.corpus.formats.segment import Direction
 from cplcore.seq2seq.tokenizer import two_sides
+from cplcore.settings import Direction
+from tests.seq2seq.test_prompts import sides
 from tests.support.commands import write_jsonl
 from tests.support.decoding import ROWS
-from tests.seq2seq.test_prompts import sides
 from tests.support.translators import LANGUAGES, PRETRAINED
 
 BHOJPURI = {"doc": "z", "src": "The door is open.", "ref": "दरवाजा खुलल बा।", "src_lang": "en", "tgt_lang": "bho"}

@@ -10,11 +10,12 @@ from cplcore.decoding.engine import CPU_PACE
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion
-from cplcore.training.examples import as_training_data
+from cplcore.settings import TrainSettings
+from cplcore.training.data import as_training_data
 from cplcore.training.plan import make_plan, with_run_defaults
-from cplcore.training.settings import TrainSettings
-from cplcore.training.trainer import build_trainer
+from cplcore.training.run import build_trainer
 from tests.support.decoding import CPU, LIKE_A_GPU, ROWS, SENTENCES, generate, make_generator
+from tests.support.oracle import example_pairs
 from tests.support.translators import (
     FLAN_T5_SMALL,
     IN_TRANSFORMERS,
@@ -25,7 +26,6 @@ from tests.support.translators import (
     write_adapter,
     write_translator,
 )
-from tests.support.oracle import example_pairs
 from tests.training.test_objective import PLACES
 
 REAL = [pytest.param(name, marks=pytest.mark.slow) for name in (T5_SMALL, FLAN_T5_SMALL)]
@@ -36,7 +36,7 @@ def our_logprobs(model, texts):
     """Of each (prompt, answer), all in one pass."""
     prompts, answers = zip(*texts, strict=True)
     tokens = model.tokenizer.encode_prompts(list(map(model.prompter.brought, prompts)))
-    answers, network = model.tokenizer.encode_answers(answers), model.loaded.unmerged()
+    answers, network = model.tokenizer.encode_answers(answers), model.training_network()
     padded = PackedPass(network)(network.pack(list(map(Completion, tokens, answers)), CPU))
     return [row[: len(answer)] for row, answer in zip(padded, answers, strict=True)]
 
@@ -59,7 +59,7 @@ def test_logprobs(translator, family):
 def assert_step_matches(folder, family, adapter, tolerance=5e-5, **options):
     model = Model(folder, adapter, **LANGUAGES, **{"dtype": "float32"} | options)
     settings = with_run_defaults(TrainSettings(objective="cpl", max_grad_norm=1e9), model)
-    model.loaded.check_kernels()
+    model.check_kernels()
     trainer = build_trainer(model, settings)
     step = trainer.prepare(make_plan(model, [as_training_data(PAIRS)], None, settings).groups)
     figures = trainer.finish(trainer.launch(step, lr=0.0))
@@ -67,7 +67,7 @@ def assert_step_matches(folder, family, adapter, tolerance=5e-5, **options):
     oracle = TwoSidedOracle(folder, family, adapter, torch.float64)
     (loss := oracle.step_loss(PAIRS)).backward()
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
-    for weight in trainer.spread.parameters:
+    for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
     ours = dict(peft_tensors(trainer.network))
     assert figures["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
@@ -92,7 +92,7 @@ def test_the_same_on_the_kernels_and_with_chosen_targets(translator, tmp_path, f
 @pytest.mark.parametrize("family", [*IN_TRANSFORMERS, *REAL])
 def test_the_gradients_of_all_weights_under_checkpointing(translator, family):
     model, texts = Model(translator(family), device="cpu", **LANGUAGES), [(r["src"], r["ref"]) for r in ROWS[:3]]
-    network, oracle = model.loaded.unmerged(), TwoSidedOracle(translator(family), family, dtype=torch.float64)
+    network, oracle = model.training_network(), TwoSidedOracle(translator(family), family, dtype=torch.float64)
     network.requires_grad_(True).activation_checkpointing = True
     torch.cat(our_logprobs(model, texts)).sum().backward()
     sum(oracle.logprobs(*text).sum() for text in texts).backward()

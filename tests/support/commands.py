@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cplcore.cli import main
-from cplcore.runtime.settings import flag
+from cplcore.runtime.errors import flag
 
 ROOT = Path(__file__).parents[2]
 

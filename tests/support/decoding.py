@@ -4,10 +4,10 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.decoding.engine import Pace
 from cplcore.decoding.generator import Generator
-from cplcore.decoding.settings import DecodeSettings
 from cplcore.model.model import Model
 from cplcore.runtime.journal import Journal
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import DecodeSettings
 from tests.support.commands import read_jsonl
 from tests.support.tiny_models import DEMO
 

@@ -6,17 +6,15 @@ from unittest.mock import patch
 
 from cplcore import Model
 from cplcore.cli.options import TrainOptions
-from cplcore.corpus.settings import CorpusFiles
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.journal import Journal
-from cplcore.training.examples import load_groups
-from cplcore.training.settings import TrainSettings
+from cplcore.settings import CorpusFiles, PromptSettings, TrainSettings
+from cplcore.training.data import load_groups
 from cplcore.training.trainer import Trainer
 
 
 def decoder_of(folder, adapter=None, dtype="float32"):
-    return Model(folder, adapter, dtype=dtype, device="cpu").loaded.unmerged()
+    return Model(folder, adapter, dtype=dtype, device="cpu").training_network()
 
 
 def groups_of(tokenizer, data, **options):

@@ -7,8 +7,8 @@ from cplcore.corpus.corpus import place_in_documents
 from cplcore.corpus.formats.segment import Segment
 from cplcore.metrics import model_slot
 from cplcore.metrics.loading import load_metric
-from cplcore.evaluation.settings import MetricSettings
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import MetricSettings
 from tests.support.commands import read_jsonl
 from tests.support.tiny_models import DEMO
 

@@ -15,12 +15,13 @@ from benchmarks.counting import counting
 from benchmarks.training.ours import LORA
 from benchmarks.training.workload import built_in, typical_slice
 from cpl_kernels import _triton_attention, pack_sequences, tree_attention
+from cplcore.model.costs import MOST_TOKENS, footprint
+from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
 from cplcore.model.network import Kernels, PackedPass
 from cplcore.model.packing import Completion, PackedBatch, packed_tokens
-from cplcore.training.costs import MOST_TOKENS, footprint
-from tests.support.commands import ROOT
 from tests.kernels.test_attention import grown
+from tests.support.commands import ROOT
 from tests.support.library import decoder_of
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.triton_on_a_cpu import INTERPRETED
@@ -106,10 +107,9 @@ def peak_of_a_sharded_run(ranks):
     from torch.profiler import profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from cplcore.model.network import empty_network
     from cplcore.runtime.ranks import Ranks
+    from cplcore.settings import TrainSettings
     from cplcore.training.parallel import Sharded
-    from cplcore.training.settings import TrainSettings
     from cplcore.training.trainer import Trainer
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -123,7 +123,7 @@ def peak_of_a_sharded_run(ranks):
     groups = [
         replace(g, completions=[Completion(p[:9], a[:9]) for p, a in g.completions]) for g in built_in(2 * ranks, 999)
     ]
-    packed_pass = PackedPass(empty_network(config))
+    packed_pass = PackedPass(Decoder.empty(config))
     packed_pass.model.kernels = Kernels.all_on("torch")
     with profile(profile_memory=True) as recorded:
         trainer = Trainer(

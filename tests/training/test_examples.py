@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.training.groups import count_terms, fingerprint
+from cplcore.training.examples import count_examples, fingerprint
 from cplcore.training.schedule import endless_steps, micro_batches, steps_per_epoch
+from tests.preference.test_pairs import said
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import groups_of
 from tests.support.oracle import Oracle, example_pairs
-from tests.preference.test_pairs import said
 from tests.training.test_objective import assert_step_matches
 
 FILES = Path(__file__).parent / "files"
@@ -113,10 +113,12 @@ def test_one_prompt_with_4000_pairs_is_split_into_steps_and_passes(tiny, tmp_pat
     data = write_jsonl(tmp_path / "p.jsonl", one_prompt(4000))
     groups = groups_of(ChatTokenizer(tiny()), data, batch_size=batch_size)
     steps = list(islice(endless_steps(groups, batch_size, 0), steps_per_epoch(groups, batch_size)))
-    assert list(map(count_terms, steps)) == sizes
+    assert list(map(count_examples, steps)) == sizes
     passes = [batch for step in steps for batch in micro_batches(step, 1024)]
     assert max(sum(group.tokens for group in batch) for batch in passes) <= 1024
-    assert len({g.completions[term.sides[0]].answer.tobytes() for b in passes for g in b for term in g.terms}) == 4000
+    assert (
+        len({g.completions[term.indices[0]].answer.tobytes() for b in passes for g in b for term in g.examples}) == 4000
+    )
 
 
 def test_a_sentence_split_over_passes_has_the_same_loss_and_gradients(tiny, tmp_path):

@@ -12,9 +12,9 @@ from cplcore import Model, train
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.lora import lora_dropout, lora_modules
 from cplcore.runtime.ranks import Ranks
+from tests.model.test_decoder import assert_logprobs_match
 from tests.support.commands import write_jsonl
 from tests.support.library import decoder_of, interrupted
-from tests.model.test_decoder import assert_logprobs_match
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.support.training import assert_identical, weights
 from tests.training.test_objective import first_step
@@ -85,7 +85,7 @@ def test_gradients_equal_pefts_under_the_same_masks(tiny, tmp_path, targets, opt
     oracle.use(step, masks)
     (loss := oracle.step_loss(PAIRS)).backward()
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
-    for weight in trainer.spread.parameters:
+    for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
     ours = dict(peft_tensors(trainer.packed_pass.model))
     assert line["loss"] == pytest.approx(loss.item(), rel=2e-6) and ours.keys() == expected.keys()

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import cplcore
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.training.groups import Group, Term
+from cplcore.training.examples import Example, Group
 from cplcore.training.schedule import endless_steps, steps_per_epoch
-from tests.support.commands import read_jsonl, write_jsonl
 from tests.corpus.test_mix import rows_of
+from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import groups_of, interrupted
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import DEMO
@@ -30,7 +30,7 @@ NAMES = {"en": "English", "fr": "French"}
 def test_every_sentence_comes_as_often_as_is_its_due(parts, batch_size):
     mean = sum(size * weight for size, weight in parts) / sum(size for size, _ in parts)
     groups = [
-        Group(f"{part}#{n}", [], [Term("sent", (0,))], 1, weight=weight / mean)
+        Group(f"{part}#{n}", [], [Example("sent", (0,))], 1, weight=weight / mean)
         for part, (size, weight) in enumerate(parts)
         for n in range(size)
     ]

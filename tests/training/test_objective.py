@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from cplcore.cli.job import join_ranks
+from cplcore.api import join_ranks
 from cplcore.cli.options import TrainOptions
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.model import Model
-from cplcore.model.settings import ModelSettings
-from cplcore.model.weights import whole
+from cplcore.model.tensors import full_tensor
 from cplcore.runtime.ranks import Ranks
+from cplcore.settings import ModelSettings, TrainSettings
 from cplcore.training.plan import with_run_defaults
-from cplcore.training.settings import TrainSettings
-from cplcore.training.trainer import build_trainer
+from cplcore.training.run import build_trainer
 from tests.support.commands import finish, read_jsonl, shared, start, write_jsonl
 from tests.support.library import groups_of
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
@@ -32,7 +31,7 @@ def first_step(folder, adapter, ranks, data, reference=None, **options):
     verb = TrainOptions.checked({"model": str(folder), "data": data, "out": "unused"} | options)
     model, settings = Model(adapter=adapter, ranks=ranks, **verb.given(ModelSettings)), verb.part(TrainSettings)
     settings, groups = with_run_defaults(settings, model), groups_of(model.tokenizer, data, **options)
-    model.loaded.check_kernels(not settings.lora_rank, settings.label_smoothing)
+    model.check_kernels(not settings.lora_rank, settings.label_smoothing)
     trainer = build_trainer(model, settings)
     if reference:
         trainer.reference = first_step(folder, reference, ranks, data, **options)[0].logprobs(groups)
@@ -50,7 +49,7 @@ def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=
     loss = expected_loss(oracle)
     loss.backward()
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
-    for weight in trainer.spread.parameters:
+    for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
     ours = dict(peft_tensors(trainer.packed_pass.model))
     assert figures["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
@@ -142,7 +141,7 @@ def test_every_gradient_of_full_fine_tuning(tiny, tmp_path, family, backend):
         trainer.launch(step, lr=0.0)
         for weight, parts in trainer.packed_pass.model.checkpoint_layout():
             expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
-            assert (whole(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
+            assert (full_tensor(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
 
 
 @pytest.mark.parametrize(("backend", "device"), PLACES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cplcore.model.weights import whole
+from cplcore.model.tensors import full_tensor
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training import loop
 from cplcore.training.trainer import Trainer
@@ -65,7 +65,7 @@ def test_neither_a_step_that_is_not_finite_nor_the_one_behind_it_changes_a_weigh
     def noting_the_state(trainer, step, lr):
         queued = launch(trainer, step, lr)
         moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
-        states.append([whole(own).detach().clone() for own in (*trainer.spread.parameters, *moments)])
+        states.append([full_tensor(own).detach().clone() for own in (*trainer.parallel.parameters, *moments)])
         return queued
 
     monkeypatch.setattr(Trainer, "launch", noting_the_state)

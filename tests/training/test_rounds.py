@@ -9,7 +9,7 @@ import torch
 from sacrebleu import corpus_chrf
 
 import cplcore
-from cplcore.model.source import ModelSource
+from cplcore.model.checkpoint import Checkpoint
 from tests.support.commands import finish, read_jsonl, start
 from tests.support.library import interrupted
 from tests.support.oracle import write_peft_adapter
@@ -96,7 +96,7 @@ def test_a_round_is_the_commands_on_the_last_rounds_adapter(cpl, rounds, tmp_pat
     out, options = tmp_path / "rounds", rounds | {"valid_corpus": DEMO["preference"], "loss": "dpo"}
     cpl("rounds", **options, rounds=1, out=out)
     assert "--lr" in cpl.fails("rounds", **options | {"lr": 0.1}, out=out)
-    with patch.object(ModelSource, "load", autospec=True, side_effect=ModelSource.load) as load:
+    with patch.object(Checkpoint, "load", autospec=True, side_effect=Checkpoint.load) as load:
         printed = cpl("rounds", **options, rounds=2, out=out)
     assert load.call_count == 1 and "round-1/train is already finished" in printed.err
 

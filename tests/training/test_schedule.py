@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.training.groups import Group, Term, count_terms
+from cplcore.training.examples import Example, Group, count_examples
 from cplcore.training.schedule import balance, endless_steps, learning_rate, micro_batches, steps_per_epoch
 
 
 def make_groups(sizes):
-    return [Group(str(n), [], [Term("sent", (0, 1))] * pairs, tokens) for n, (pairs, tokens) in enumerate(sizes)]
+    return [Group(str(n), [], [Example("sent", (0, 1))] * pairs, tokens) for n, (pairs, tokens) in enumerate(sizes)]
 
 
 def names(parts):
@@ -28,12 +28,12 @@ group_lists = st.lists(st.tuples(st.integers(1, 4), st.integers(1, 900)), min_si
 
 @given(group_lists, st.integers(1, 40), st.integers(0, 9))
 def test_an_epoch_holds_every_sentence_once_in_the_stated_number_of_steps(groups, batch_size, seed):
-    count = min(math.ceil(count_terms(groups) / batch_size), len(groups))
+    count = min(math.ceil(count_examples(groups) / batch_size), len(groups))
     assert steps_per_epoch(groups, batch_size) == count
     steps = list(islice(endless_steps(groups, batch_size, seed), 2 * count))
     assert all(steps) and names(steps[:count]) == names(steps[count:]) == names([groups])
     if batch_size >= 8:
-        assert all(abs(count_terms(step) - batch_size) <= 4 for step in steps[: count - 1])
+        assert all(abs(count_examples(step) - batch_size) <= 4 for step in steps[: count - 1])
 
 
 def test_epochs_and_seeds_shuffle_differently():

@@ -5,14 +5,13 @@ from unittest.mock import patch
 
 import pytest
 
-from cplcore.corpus.reading import read_corpus
+from cplcore.api import read_corpus
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.settings import PromptSettings
 from cplcore.prompts.wording import Prompter
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.examples import as_training_data, load_groups
-from cplcore.training.groups import fingerprint
-from cplcore.training.settings import TrainSettings
+from cplcore.settings import PromptSettings, TrainSettings
+from cplcore.training.data import as_training_data, load_groups
+from cplcore.training.examples import fingerprint
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.oracle import example_pairs
 from tests.support.threaded_ranks import on_ranks

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from cplcore import Model, UserError, train
-from cplcore.runtime.out_folder import OutFolder
-from cplcore.training.wandb_run import wandb_run
+from cplcore.runtime.run_folder import RunFolder
+from cplcore.training.logs import wandb_run
 from tests.support.commands import read_jsonl
 from tests.support.library import interrupted
 from tests.support.threaded_ranks import on_ranks
@@ -64,7 +64,7 @@ def test_a_resumed_run_goes_on_as_the_same_run_with_the_same_figures(cpl, job, t
 
 def started_on_two_ranks(out, project):
     def work(ranks):
-        folder = OutFolder(out, "train", ranks)
+        folder = RunFolder(out, "train", ranks)
         folder.record({}, wandb_run="one")
         with wandb_run(project, folder) as run:
             return run is not None

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cplcore.corpus.formats.contents import Contents
-from cplcore.corpus.formats.segment import Direction, plain_name
+from cplcore.corpus.formats.segment import plain_name
 from cplcore.corpus.languages import find_language, is_well_known, same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError
+from cplcore.settings import CorpusFiles, Direction
 
 # Names are compared without case, spaces and punctuation.
 _TEXT = ("", "text", "txt", "sent", "sentence", "seg", "segment")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from cplcore.corpus.formats.columns import ASK_FOR_COLUMNS, Columns, find_columns, is_column_name, listed, no_source
 from cplcore.corpus.formats.contents import Contents
 from cplcore.corpus.languages import find_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
+from cplcore.settings import CorpusFiles
 
 Readings = dict[str, list[list[str]]]  # a table's first rows, as each possible separator cuts them
 NO_HEADER = "if there is no header, give the columns' numbers, as --columns 1,2"

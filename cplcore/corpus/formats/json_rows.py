@@ -19,7 +19,6 @@ from cplcore.corpus.formats.parquet import read_parquet
 from cplcore.corpus.formats.rows import Row, cell_text, segments_of
 from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, first_characters
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import (
     PARQUET,
@@ -29,6 +28,7 @@ from cplcore.runtime.text import (
     read_json_lines,
     read_text,
 )
+from cplcore.settings import CorpusFiles
 
 
 def read_json_rows(path: Path | InMemory) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from cplcore.corpus.formats.rows import may_be, stated
 from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
+from cplcore.settings import CorpusFiles
 
 _SETS = ("srcset", "refset", "tstset")  # IWSLT: around all documents
 

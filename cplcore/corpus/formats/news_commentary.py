@@ -8,8 +8,8 @@ from cplcore.corpus.formats.headers import NO_HEADER, refuse_unknown_header
 from cplcore.corpus.formats.quoting import read_cells, survey_quote_marks
 from cplcore.corpus.formats.segment import AMBIGUOUS, Segment, between_breaks
 from cplcore.corpus.languages import same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
+from cplcore.settings import CorpusFiles
 
 _MOST_ROWS_WITH_EXTRA_TABS = 0.01
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from cplcore.corpus.formats.segment import Segment, between_breaks
 from cplcore.corpus.kinds import first_characters, read_document_ids, read_plain_lines
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import read_lines
+from cplcore.settings import CorpusFiles
 
 _MARK = re.compile(r"\s*<d>\s*")
 # IWSLT's train.tags files: plain lines, with each talk's metadata on lines of their own between them.

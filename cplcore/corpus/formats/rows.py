@@ -11,19 +11,11 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from cplcore.corpus.formats.columns import BESIDE_TEXTS, SEVERAL_REFERENCES, Columns, listed
-from cplcore.corpus.formats.segment import (
-    AMBIGUOUS,
-    CONTEXT_ONLY,
-    FIRST_REFERENCE,
-    Direction,
-    Fields,
-    Segment,
-    plain_name,
-)
+from cplcore.corpus.formats.segment import AMBIGUOUS, CONTEXT_ONLY, FIRST_REFERENCE, Fields, Segment, plain_name
 from cplcore.corpus.languages import find_language, language_pair, require_language, same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import MAX_LINE, InMemory
+from cplcore.settings import CorpusFiles, Direction
 
 Row = tuple[str, Columns, Sequence[Any]]  # its place in the file, its columns, and their values
 _MOST_UNREAD_NAMES = 100

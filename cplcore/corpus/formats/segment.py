@@ -10,30 +10,12 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from cplcore.runtime.errors import log
+from cplcore.settings import Direction
 
 _SUSPICIOUS_DOCUMENT = 2000  # segments between blank lines, on average
 CONTEXT_ONLY = "context_only"  # marks a split's row whose text is held out
 AMBIGUOUS = "so the direction is ambiguous; give --src-lang and --tgt-lang"
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
-
-
-class Direction(NamedTuple):
-    """Each language as a code or a name, or None where it is not known."""
-
-    src_lang: str | None = None
-    tgt_lang: str | None = None
-
-    @property
-    def languages(self) -> dict[str, Any]:
-        """Those that are known, as settings."""
-        return {key: language for key, language in self._asdict().items() if language}
-
-    @property
-    def reverse(self) -> "Direction":
-        return Direction(self.tgt_lang, self.src_lang)
-
-    def or_else(self, other: "Direction") -> "Direction":
-        return Direction(self.src_lang or other.src_lang, self.tgt_lang or other.tgt_lang) if any(self) else other
 
 
 def plain_name(name: str) -> str:

@@ -12,9 +12,9 @@ from cplcore.corpus.formats.contents import ROWS_SEARCHED
 from cplcore.corpus.formats.headers import Header, NoHeader, choose_header
 from cplcore.corpus.formats.rows import Row, segments_of, up_to_last_filled
 from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log, require_extra
 from cplcore.runtime.text import check_unpacked_size, naming_damage
+from cplcore.settings import CorpusFiles
 
 _MOST_ROWS = 2**20  # Excel's own limit
 

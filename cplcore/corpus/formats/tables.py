@@ -12,12 +12,12 @@ from cplcore.corpus.formats.news_commentary import read_news_commentary
 from cplcore.corpus.formats.plain import read_plain
 from cplcore.corpus.formats.quoting import read_cells, survey_quote_marks
 from cplcore.corpus.formats.rows import Row, segments_of, up_to_last_filled
-from cplcore.corpus.formats.segment import Direction, Segment
+from cplcore.corpus.formats.segment import Segment
 from cplcore.corpus.kinds import file_kind, suffix
 from cplcore.corpus.languages import language_pair, same_language
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.text import read_lines
+from cplcore.settings import CorpusFiles, Direction
 
 _SEPARATORS = "\t,;|"
 _LONGEST_HEADER = 10_000

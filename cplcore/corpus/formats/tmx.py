@@ -8,8 +8,8 @@ from cplcore.corpus.formats.columns import in_language
 from cplcore.corpus.formats.rows import DirectionFilter
 from cplcore.corpus.formats.segment import AMBIGUOUS, FIRST_REFERENCE, Segment
 from cplcore.corpus.formats.xml_parser import XmlParser
-from cplcore.corpus.settings import CorpusFiles
 from cplcore.runtime.errors import UserError, log
+from cplcore.settings import CorpusFiles
 
 _MOST_VARIANTS = 1000
 

@@ -1,7 +1,6 @@
 """From evaluations to scores.json, the tables and report.html. No model is needed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from cplcore.evaluation.report.tables import Entry, Published, further_tables, m
 from cplcore.evaluation.results import Estimate, Evaluation
 from cplcore.evaluation.significance import difference, margin
 from cplcore.runtime.errors import log
-from cplcore.runtime.files import write_json, write_lines
+from cplcore.runtime.files import json_document
 
 Evaluations = Mapping[str, Evaluation]
 
@@ -198,7 +197,8 @@ class Report:
         """The answers and the lead metric's directions come last, where a terminal leaves them in view."""
         return as_text([table for table in self._tables if table not in self._last] + self._last)
 
-    def write(self, folder: Path) -> None:
+    def files(self) -> Iterator[tuple[str, Iterable[str]]]:
+        """Yield the name and the lines of each of the report's files."""
         tables, background = self._tables, self._background
         views = {"": self._whole.entries} | (self._by_direction if self._is_mix else {})
         page = render_page(
@@ -211,8 +211,8 @@ class Report:
             self._warnings.values(),
             page_data(views, self._whole.rivals, self._checks, self._warnings) if len(views[""]) > 1 else "",
         )
-        write_json(folder / "scores.json", self.scores)
-        write_lines(folder / "report.html", [page])
-        write_lines(folder / "table.md", [as_markdown(tables)])
-        write_lines(folder / "table.tex", [as_latex(tables)])
-        write_lines(folder / "table.csv", map(as_csv, self._spreadsheet))
+        yield "scores.json", [json_document(self.scores)]
+        yield "report.html", [page]
+        yield "table.md", [as_markdown(tables)]
+        yield "table.tex", [as_latex(tables)]
+        yield "table.csv", map(as_csv, self._spreadsheet)

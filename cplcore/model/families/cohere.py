@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values, windows
+from cplcore.model.families.keys import attention_biases, or_defaults, require_values, windows
+from cplcore.model.rope import read_rope
 
 
-def cohere_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def cohere_fields(raw: dict[str, Any]) -> dict[str, Any]:
     require_values(raw, use_qk_norm=False, use_parallel_block=True, use_gated_activation=True)
     require_values(raw, position_embedding_type="rope_gptj", rotary_pct=1)
     return {
@@ -19,9 +20,9 @@ def cohere_shape(raw: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def cohere2_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def cohere2_fields(raw: dict[str, Any]) -> dict[str, Any]:
     """Only the sliding layers have RoPE."""
-    own, period = cohere_shape(raw), raw.get("sliding_window_pattern", 4)
+    own, period = cohere_fields(raw), raw.get("sliding_window_pattern", 4)
     if not raw.get("layer_types"):
         require_values(raw, order_of_interleaved_layers="local_attn_first", layer_switch=period)
     return own | windows(raw, lambda layer: (layer + 1) % period) | {"rope": None, "sliding_rope": own["rope"]}

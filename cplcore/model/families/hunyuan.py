@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, or_defaults, read_rope, require_values
+from cplcore.model.families.keys import attention_biases, or_defaults, require_values
+from cplcore.model.rope import read_rope
 
 
-def shape(raw: dict[str, Any]) -> dict[str, Any]:
+def hunyuan_fields(raw: dict[str, Any]) -> dict[str, Any]:
     require_values(raw, use_qk_norm=True, use_rotary_pos_emb=True, norm_type="rms", mlp_bias=False)
     require_values(raw, use_cla=False, use_mla=False, add_classification_head=False)
     size = raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"]

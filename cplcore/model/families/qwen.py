@@ -11,9 +11,9 @@ def _later_layers_slide(raw: dict[str, Any]) -> dict[str, Any]:
     return windows(raw, lambda layer: layer >= raw.get("max_window_layers", 28))
 
 
-def qwen2_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def qwen2_fields(raw: dict[str, Any]) -> dict[str, Any]:
     return {"qkv_bias": True} | _later_layers_slide(raw)
 
 
-def qwen3_shape(raw: dict[str, Any]) -> dict[str, Any]:
+def qwen3_fields(raw: dict[str, Any]) -> dict[str, Any]:
     return {"qk_norm": True, "head_dim": raw.get("head_dim") or 128} | attention_biases(raw) | _later_layers_slide(raw)
