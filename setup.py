@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["cplcore", "cplcore.*"]), "cpl_kernels"],
+    packages=[*find_packages(include=["cplcore", "cplcore.*"]), *find_packages("kernels")],
     # kernels/ must not become a package: it would shadow Hugging Face's `kernels`.
     package_dir={"cplcore": "cplcore", "cpl_kernels": "kernels/cpl_kernels"},
     package_data={

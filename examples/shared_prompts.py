@@ -10,12 +10,12 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from cpl_kernels import pack_sequences, tree_attention
 
 
-def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, tree: Any, **given: Any) -> tuple[Tensor, None]:
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, tree: Any, **rest: Any) -> tuple[Tensor, None]:
     """transformers passes [1, heads, N, D], and hands on any keyword that the model was called with."""
-    if given.get("dropout") or given.get("s_aux") is not None:
+    if rest.get("dropout") or rest.get("s_aux") is not None:
         raise ValueError("tree_attention has neither dropout nor attention sinks")
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    scale, window, softcap = map(given.get, ("scaling", "sliding_window", "softcap"))
+    scale, window, softcap = map(rest.get, ("scaling", "sliding_window", "softcap"))
     return tree_attention(q, k, v, tree, scale=scale, window=window, softcap=softcap)[None], None
 
 
@@ -23,15 +23,15 @@ AttentionInterface.register("tree", attend)
 
 
 def answer_logprobs(model: Any, completions: list[tuple[list[int], list[int]]]) -> Tensor:
-    """The summed log-probability of each (prompt, answer), for a model loaded with `attn_implementation="tree"`."""
+    """Return each answer's summed log-probability. `model` was loaded with `attn_implementation="tree"`."""
     tree = pack_sequences([prompt + answer for prompt, answer in completions], model.device)
-    # A token is predicted from the row before it on its own path, which is not always the row above.
+    # A token is predicted from the row before it on its path, which is not always the row above.
     paths = [path[len(prompt) - 1 :] for path, (prompt, _) in zip(tree.paths, completions, strict=True)]
     rows, targets = torch.cat([path[:-1] for path in paths]), torch.cat([tree.tokens[path[1:]] for path in paths])
     inputs = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None], "tree": tree}
     logits = model(**inputs, logits_to_keep=rows, use_cache=False).logits[0]
     tokens = logits.float().log_softmax(1).gather(1, targets[:, None])[:, 0]
-    return torch.stack([own.sum() for own in tokens.split([len(answer) for _, answer in completions])])
+    return torch.stack([part.sum() for part in tokens.split([len(answer) for _, answer in completions])])
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Compile, for a GPU that need not be there, each launch that the kernels make. Prints a JSON report.
 
-Triton gets a driver that names the target, and stops short of launching. The arguments are the package's own, so the
+Triton gets a driver that names the target, and stops short of launching. The package itself makes the calls, so the
 binaries are specialised as they would be on the GPU. Run without TRITON_INTERPRET.
 """
 
@@ -24,8 +24,7 @@ from benchmarks.counting import counting
 from benchmarks.training import workload
 from benchmarks.training.ours import make_trainer
 from cpl_kernels import (
-    _self_check,
-    _tuning,
+    decode,
     gather_logprobs,
     layers,
     linear_logprobs,
@@ -33,10 +32,11 @@ from cpl_kernels import (
     preference_loss,
     tree_attention,
 )
-from cplcore.model.backends import Use, choose_kernels
+from cpl_kernels._common import self_check, tuning
+from cplcore.model.backends import Workload, choose_kernels
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.schedule import endless_steps, steps_per_epoch
-from tests.kernels.reference import ROOT, shifted
+from tests.kernels.helpers import ROOT, misaligned
 
 BF16 = torch.bfloat16
 # Hidden and inner size, heads, key heads, head size, QK-norm, attention's options, type, whether the norms are trained;
@@ -92,12 +92,12 @@ def use_the_heads():
         linear_logprobs(hidden, weight, targets, softcap=softcap, **options).sum().backward()
         linear_logprobs(hidden.detach(), weight.detach(), targets, softcap=softcap, **options)
         logits = hidden @ weight.T
-        for own in (logits, shifted(logits), torch.nn.functional.pad(logits, (0, 1))[:, :-1]):
-            gather_logprobs(own, shifted(targets), **options).sum().backward(retain_graph=True)
+        for view in (logits, misaligned(logits), torch.nn.functional.pad(logits, (0, 1))[:, :-1]):
+            gather_logprobs(view, misaligned(targets), **options).sum().backward(retain_graph=True)
     for count in range(5):
         for names in itertools.combinations(["beta", "weights", "margin", "reference"], count):
             logprobs, vectors = torch.zeros(3, requires_grad=True), {name: torch.zeros(3) for name in names}
-            for move in (torch.clone, shifted):
+            for move in (torch.clone, misaligned):
                 moved = {name: move(vector) for name, vector in vectors.items()}
                 preference_loss(
                     move(logprobs), move(targets), move(targets), backend="triton", **moved
@@ -121,32 +121,36 @@ def use_a_layer(
 ):
     def tensor(*shape, trained=True):
         zeros = torch.zeros(shape, dtype=dtype)
-        return (shifted(zeros) if rows % 2 else zeros).requires_grad_(trained)
+        return (misaligned(zeros) if rows % 2 else zeros).requires_grad_(trained)
 
-    def adapted(outputs, inputs, rank):
+    def projection(outputs, inputs, rank):
         a, b = (torch.zeros(shape, requires_grad=True) for shape in ((rank, inputs), (outputs, rank)))
-        return layers.Adapted(
-            tensor(outputs, inputs, trained=False), None, layers.LowRank(a, b, torch.ones(outputs, 1, 1))
+        return layers.LoraProjection(
+            tensor(outputs, inputs, trained=False), None, layers.LoraWeights(a, b, torch.ones(outputs, 1, 1))
         )
 
     gains = [tensor(size, trained=trains) if qk_norm else None for _ in range(2)]
-    rotation = layers.rotation(torch.zeros(rows, size // 2), dtype, rope)
-    q, k, v = layers.rotate(tensor(rows, heads + 2 * kv_heads, size), *rotation, kv_heads, *gains, 1e-6, "triton", rope)
+    cos_sin = layers.rope_cos_sin(torch.zeros(rows, size // 2), dtype, rope)
+    q, k, v = layers.apply_rope(
+        tensor(rows, heads + 2 * kv_heads, size), *cos_sin, kv_heads, *gains, 1e-6, "triton", rope
+    )
     outputs = [tree_attention(q, k, v, pack_sequences([range(rows)]), backend="triton", **options)]
     for update in (None, tensor(rows, hidden)):
         outputs += layers.add_norm(tensor(rows, hidden), update, tensor(hidden, trained=trains), 1e-6, "triton", norm)
     outputs.append(layers.swiglu(tensor(rows, 2 * inner), "triton", activation))
     rank = 16 if rows % 2 else 8
     outputs.append(
-        layers.lora_mlp(tensor(rows, 8), adapted(2 * inner, 8, rank), adapted(8, inner, rank), "triton", activation)
+        layers.lora_mlp(
+            tensor(rows, 8), projection(2 * inner, 8, rank), projection(8, inner, rank), "triton", activation
+        )
     )
     sum(output.sum() for output in outputs).backward()
-    for most_lanes in (1, 64):
-        listing = layers.Listing(*torch.zeros(6, rows, dtype=torch.long), most_lanes)
-        layers.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), listing, "triton", **options)
+    for max_sequences in (1, 64):
+        table = decode.SlotTable(*torch.zeros(6, rows, dtype=torch.long), max_sequences)
+        decode.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), table, "triton", **options)
     logits, column = tensor(rows, rows, trained=False)[:, : hidden // 9], torch.zeros(rows, 1)
-    layers.block_weights(logits, column, rows, 0.7, "triton", options.get("softcap"))
-    layers.byte_weights(logits, column.long(), 8 * (rows % 2), 0.7, "triton", options.get("softcap"))
+    decode.block_weights(logits, column, rows, 0.7, "triton", options.get("softcap"))
+    decode.byte_weights(logits, column.long(), 8 * (rows % 2), 0.7, "triton", options.get("softcap"))
 
 
 def train_an_epoch(before_the_steps):
@@ -159,7 +163,7 @@ def train_an_epoch(before_the_steps):
         groups = workload.from_file(data / "cpl-wmt22/pairs.jsonl", str(data / "models/qwen3-8b"))
     else:
         groups = workload.built_in(500, config.vocab_size)
-    choose_kernels("triton", Use(config, BF16), Ranks("cpu"))
+    choose_kernels("triton", Workload(config, BF16), Ranks("cpu"))
     before_the_steps()
     trainer, launcher = make_trainer(counts.meta_model(config), Ranks("meta"), 1500), KernelInterface.__getitem__
     for step in itertools.islice(endless_steps(groups, 16, 0), steps := steps_per_epoch(groups, 16)):
@@ -195,26 +199,26 @@ def main(architecture, with_epoch):
     driver.get_current_device = driver.get_current_stream = lambda *_: 0
     triton.runtime.driver.set_active(driver)
     kernels, checked, checking = {}, set(), []
-    launch, check = triton.JITFunction.run, _self_check.require_agreement
+    launch, check = triton.JITFunction.run, self_check.require_agreement
 
     def compile_only(function, *arguments, warmup, **options):
         kernel = launch(function, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
         checked.update([kernel.hash] if checking else [])
 
-    def noting_binaries(*arguments):
+    def check_and_record(*arguments):
         checking.append(True)
         check(*arguments)
         checking.pop()
 
-    triton.JITFunction.run, _self_check.require_agreement = compile_only, noting_binaries
-    _self_check.Comparison.worst_error = lambda comparison: 0  # nothing has run
-    _tuning._can_time = lambda tensor: True
-    _tuning._identity = lambda kernel, device: ""
-    _tuning._fastest = lambda name, choices, run: [run(tiles) or tiles for tiles in choices].pop()
+    triton.JITFunction.run, self_check.require_agreement = compile_only, check_and_record
+    self_check.Comparison.worst_error = lambda *_: 0  # nothing has run
+    tuning._can_time = lambda tensor: True
+    tuning._identity = lambda kernel, device: ""
+    tuning._fastest = lambda name, choices, run: [run(tiles) or tiles for tiles in choices].pop()
     report = {"triton": triton.__version__}
     if with_epoch:
-        with patch.object(_self_check, "_is_timed", lambda device: True):
+        with patch.object(self_check, "_is_timed", lambda device: True):
             steps = train_an_epoch(lambda: report.update(binaries_before_the_epoch=len(kernels)))
         report |= {"binaries_after_the_epoch": len(kernels), "steps": steps}
     use_the_heads()

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.kernels.reference import Where
+from tests.kernels.helpers import Where
 from tests.triton_on_a_cpu import ON_A_CPU
 
 
@@ -25,13 +25,14 @@ def where(request):
 @pytest.fixture(autouse=True)
 def default_tiles(monkeypatch):
     """Timing would compile each of these tests' many shapes several times. One test goes through every tile size."""
-    from cpl_kernels import _self_check, _triton_attention
+    from cpl_kernels._common import self_check, tuning
+    from cpl_kernels.attention import triton_kernels
 
-    # The tests get a GPU's tiles in the interpreter too. The self-checks before them keep its own, which are quicker.
-    own_tiles = patch.object(_triton_attention, "_INTERPRETER_TILES", _triton_attention._INTERPRETER_TILES)
-    monkeypatch.setattr(_self_check, "require_agreement", own_tiles(_self_check.require_agreement))
-    monkeypatch.setattr(_triton_attention, "_INTERPRETER_TILES", None)
-    monkeypatch.setattr("cpl_kernels._tuning._can_time", lambda tensor: False)
+    # The tests get a GPU's tiles in the interpreter too. The self-checks before them keep its large, quicker ones.
+    large_tiles = patch.object(triton_kernels, "_INTERPRETER_TILES", triton_kernels._INTERPRETER_TILES)
+    monkeypatch.setattr(self_check, "require_agreement", large_tiles(self_check.require_agreement))
+    monkeypatch.setattr(triton_kernels, "_INTERPRETER_TILES", None)
+    monkeypatch.setattr(tuning, "_can_time", lambda tensor: False)
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=ON_A_CPU), pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,18 +4,18 @@ from collections import defaultdict
 
 import pytest
 
-from tests.kernels.reference import ROOT, python
+from tests.kernels.helpers import ROOT, python
 
 A100_SHARED_BYTES = 163 * 1024
-HEAD_KERNELS = {"score_kernel", "score_to_residual_kernel", "residual_kernel"}
-PAIR_KERNELS = {"losses_and_slopes_kernel", "sequence_gradient_kernel"}
+HEAD_KERNELS = {"logprobs_kernel", "logprobs_forward_backward_kernel", "logprobs_backward_kernel"}
+PAIR_KERNELS = {"preference_kernel", "preference_backward_kernel"}
 ATTENTION_KERNELS = {"attention_kernel", "query_gradient_kernel", "key_gradient_kernel", "decode_kernel"}
 UNALIGNED_KERNELS = PAIR_KERNELS | {"block_weights_kernel", "byte_weights_kernel"}
 LAYER_KERNELS = {
     "add_norm_kernel",
-    "add_norm_gradient_kernel",
-    "rotate_kernel",
-    "rotate_gradient_kernel",
+    "add_norm_backward_kernel",
+    "rope_kernel",
+    "rope_backward_kernel",
     "swiglu_kernel",
     "add_partial_sums_kernel",
 }
@@ -23,7 +23,7 @@ OLDEST_TRITON = ROOT / ".venv/triton-3.6"  # `make test-all` puts it there
 
 
 def with_triton(version):
-    """Variables under which Python finds that release."""
+    """Return the environment variables under which Python finds that release."""
     if version == "3.7":
         return {}
     if not OLDEST_TRITON.exists():
@@ -34,7 +34,7 @@ def with_triton(version):
 @pytest.mark.slow
 @pytest.mark.parametrize(("version", "architecture"), [("3.7", 80), ("3.6", 90)])  # each takes over two minutes
 def test_every_configuration_compiles_in_its_self_check_and_fits_the_card(version, architecture):
-    epoch = ["--epoch"] * ((version, architecture) == ("3.7", 80))
+    epoch = ["--epoch"] if version == "3.7" else []
     report = json.loads(
         python("-m", "tests.kernels.compile_for_gpu", str(architecture), *epoch, **with_triton(version))
     )
@@ -65,5 +65,5 @@ def test_every_configuration_compiles_in_its_self_check_and_fits_the_card(versio
 
 @pytest.mark.slow
 def test_the_oldest_tritons_interpreter_passes_every_self_check():
-    selection = ["tests/kernels/test_self_check.py", "-m", "not gpu", "-k", "sound_kernels"]
-    assert "18 passed" in python("-m", "pytest", "-q", *selection, **with_triton("3.6"))
+    selection = ["tests/kernels/common/test_self_check.py", "-m", "not gpu", "-k", "sound_kernels"]
+    assert "12 passed" in python("-m", "pytest", "-q", *selection, **with_triton("3.6"))

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.reference import assert_close
+from tests.kernels.helpers import assert_close
 
 pytest.importorskip("transformers")
 from examples import transformers_dpo
@@ -13,7 +13,7 @@ from tests.kernels.tiny_model import byte_tokenizer, tiny_llama
 
 
 def unpadded_logprobs(model, ids, labels):
-    """Each sequence alone, through transformers' own loss."""
+    """Each sequence alone, through transformers' sums loss."""
     sums = []
     for row, row_labels in zip(ids, labels, strict=True):
         scored = (row_labels != -100).nonzero()
@@ -51,8 +51,8 @@ def tiny_model(family, **settings):
 
 def with_lora(model, **settings):
     peft = pytest.importorskip("peft")
-    usual = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}
-    return peft.get_peft_model(model, peft.LoraConfig(**usual | settings))
+    defaults = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "up_proj"], "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
 
 
 @pytest.mark.parametrize("lora", [None, {}, {"modules_to_save": ["lm_head"]}])
@@ -61,12 +61,12 @@ def with_lora(model, **settings):
     [("llama", {}), ("cohere", {}), ("gemma2", {"final_logit_softcapping": 2.0}), ("granite", {"logits_scaling": 4.0})],
 )
 @pytest.mark.filterwarnings("ignore:Model.*tie_word_embeddings")
-def test_logprobs_and_gradients_are_the_models_own(family, settings, lora):
+def test_logprobs_and_gradients_equal_the_models(family, settings, lora):
     model = tiny_model(family, **settings) if lora is None else with_lora(tiny_model(family, **settings), **lora)
     batch = transformers_dpo.encode(byte_tokenizer(), transformers_dpo.PAIRS)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     both = transformers_dpo.sequence_logprobs(model, *batch), unpadded_logprobs(model, *batch)
-    assert_close(*([own.detach(), *torch.autograd.grad(own.sum(), trained)] for own in both), 1e-4)
+    assert_close(*([sums.detach(), *torch.autograd.grad(sums.sum(), trained)] for sums in both), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cpl_kernels import tree_attention
-from tests.kernels.reference import ROOT, assert_close
+from tests.kernels.helpers import ROOT, assert_close
 
 transformers = pytest.importorskip("transformers")
 from examples import shared_prompts  # noqa: E402

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from benchmarks import families, models
-from cpl_kernels import _self_check, _tuning
-from cplcore.model.backends import Use, choose_kernels
+from cpl_kernels._common import self_check, tuning
+from cplcore.model.backends import Workload, choose_kernels
 from cplcore.runtime.ranks import Ranks
-from tests.kernels.reference import forget_checks
+from tests.kernels.helpers import forget_checks
 from tests.triton_on_a_cpu import SIMULATED
 
-MOST_CHOICES = 3
+MAX_CHOICES = 3
 # Between them, they reach every table of tile sizes.
 MODELS = {
     "Qwen3-8B": (models.SHAPES["Qwen3-8B"], torch.bfloat16),
@@ -22,23 +22,24 @@ MODELS = {
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=SIMULATED), pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_choice_passes_with_half_its_tolerance_to_spare(monkeypatch, name, device):
-    (shape, dtype), errors, worst_error = MODELS[name], {}, _self_check.Comparison.worst_error
+    (shape, dtype), errors, worst_error = MODELS[name], {}, self_check.Comparison.worst_error
 
-    def noted(comparison):
-        errors[comparison.name] = max(error := worst_error(comparison), errors.get(comparison.name, 0))
+    def record_error(comparison, *arguments):
+        error = worst_error(comparison, *arguments)
+        errors[comparison.name] = max(error, errors.get(comparison.name, 0))
         return error
 
     def choose(name, choices, run):
-        assert len(choices) <= MOST_CHOICES
+        assert len(choices) <= MAX_CHOICES
         return choices[number % len(choices)]
 
-    monkeypatch.setattr(_self_check.Comparison, "worst_error", noted)
-    monkeypatch.setattr(_tuning, "_can_time", lambda tensor: True)
-    monkeypatch.setattr(_tuning, "_identity", lambda kernel, device: "")
-    monkeypatch.setattr(_tuning, "_fastest", choose)
-    for number in range(MOST_CHOICES):  # noqa: B007
-        monkeypatch.setattr(_tuning, "_chosen", {})
+    monkeypatch.setattr(self_check.Comparison, "worst_error", record_error)
+    monkeypatch.setattr(tuning, "_can_time", lambda tensor: True)
+    monkeypatch.setattr(tuning, "_identity", lambda kernel, device: "")
+    monkeypatch.setattr(tuning, "_fastest", choose)
+    for number in range(MAX_CHOICES):  # noqa: B007
+        monkeypatch.setattr(tuning, "_chosen", {})
         forget_checks()
-        choose_kernels("triton", Use(models.shape_config(shape), dtype), Ranks(device))
+        choose_kernels("triton", Workload(models.shape_config(shape), dtype), Ranks(device))
     forget_checks()
     assert len(errors) == 10 and max(errors.values()) <= 0.5, errors

@@ -7,31 +7,30 @@ import pytest
 import torch
 
 from benchmarks import models
-from cpl_kernels import _backends
+from cpl_kernels._common import backends
+from cpl_kernels._common.backends import Kernels
 from cplcore import Translator
-from cplcore.model import backends
-from cplcore.model.backends import Use, choose_kernels
-from cplcore.model.network import Kernels
+from cplcore.model.backends import Workload, choose_kernels, planned_kernels
 from cplcore.runtime.ranks import Ranks
 from tests.commands import finish, read_jsonl, start, write_jsonl
-from tests.kernels.reference import forget_checks
+from tests.kernels.helpers import forget_checks
 from tests.oracle import example_pairs
 from tests.tiny_models import DEMO
 from tests.training.runs import assert_equal_to_rounding
 from tests.triton_on_a_cpu import INTERPRETED
 
 BREAK_ATTENTION = """
-from cpl_kernels import _triton_attention
-sound = _triton_attention.differentiate
-_triton_attention.differentiate = lambda *arguments: (sound(*arguments), arguments[-1].mul_(1.01))
+from cpl_kernels.attention import triton_kernels
+sound = triton_kernels.backward
+triton_kernels.backward = lambda *arguments: (sound(*arguments), arguments[-1].mul_(1.01))
 """
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "dtype"), [("tiny", torch.float32), ("Qwen3-8B", torch.bfloat16)])
 def test_every_kernel_is_built_timed_and_passes_its_check(shape, dtype):
-    use = Use(models.shape_config(models.SHAPES[shape]), dtype)
-    assert choose_kernels("auto", use, Ranks("cuda")) == (Kernels.all_on("triton"), {})
+    workload = Workload(models.shape_config(models.SHAPES[shape]), dtype)
+    assert choose_kernels("auto", workload, Ranks("cuda")) == (Kernels.all_on("triton"), {})
 
 
 @pytest.fixture
@@ -42,11 +41,11 @@ def job(tiny, tmp_path):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """`auto` tries Triton."""
-    from cpl_kernels import _triton_attention
+    """Make `auto` try Triton."""
+    from cpl_kernels.attention import triton_kernels
 
-    monkeypatch.setattr(backends, "_builds_binaries", lambda device: True)
-    monkeypatch.setattr(_triton_attention, "differentiate", _triton_attention.differentiate)  # restored afterwards
+    monkeypatch.setattr(backends, "default_backend", lambda device: "triton")
+    monkeypatch.setattr(triton_kernels, "backward", triton_kernels.backward)  # restored afterwards
     forget_checks()
     yield
     forget_checks()
@@ -63,12 +62,12 @@ def test_no_kernel_is_left_to_check_once_training_starts(cpl, job, as_on_a_gpu, 
 
     def choose(*arguments, **keywords):
         choice = choose_kernels(*arguments, **keywords)
-        checked.append(_backends._checked.cache_info().misses)
+        checked.append(backends._checked_triton.cache_info().misses)
         return choice
 
     monkeypatch.setattr("cplcore.model.loaded.choose_kernels", choose)
     cpl("train", **job | settings | {"max_steps": 1})
-    assert checked == [_backends._checked.cache_info().misses]
+    assert checked == [backends._checked_triton.cache_info().misses]
     assert record(job["out"])["kernels"] == Kernels.all_on("triton")._asdict() and not record(job["out"])["fallbacks"]
 
 
@@ -112,13 +111,13 @@ def test_all_ranks_fall_back_when_one_must(job):
     prelude = f"""
 import os
 os.environ["TRITON_INTERPRET"] = "1"
-from cplcore.model import backends
-backends._builds_binaries = lambda device: True
+from cpl_kernels._common import backends
+backends.default_backend = lambda device: "triton"
 if os.environ["RANK"] == "1":
     exec({BREAK_ATTENTION!r}, {{}})
 """
     assert finish(start("train", ranks=2, prelude=prelude, **job)).count("slower form of attention") == 1
-    assert record(job["out"])["kernels"]["attention"] == "torch"  # rank 0's own passed
+    assert record(job["out"])["kernels"]["attention"] == "torch"  # though it passed on rank 0
 
 
 @INTERPRETED
@@ -127,7 +126,7 @@ def test_a_kernel_that_crashes_the_device_is_an_error_even_under_auto(cpl, job, 
         monkeypatch.setattr(torch, "ones", crash)
         raise RuntimeError("CUDA error: an illegal memory access" + " and advice on debugging" * 50)
 
-    monkeypatch.setattr("cpl_kernels._triton_attention.attend", crash)
+    monkeypatch.setattr("cpl_kernels.attention.triton_kernels.forward", crash)
     assert re.search("attention kernel crashed.*--backend torch.*illegal memory", cpl.fails("train", **job))
 
 
@@ -140,7 +139,7 @@ def test_a_translator_may_be_built_in_inference_mode(tiny, as_on_a_gpu):
 
 
 def test_a_cpu_and_a_compiled_layer_use_pytorch():
-    assert backends.planned_kernels("auto", torch.device("cpu"), False) == Kernels.all_on("torch")
-    compiled = backends.planned_kernels("auto", torch.device("cuda"), True)
-    in_triton = [name for name, own in compiled._asdict().items() if own == "triton"]
+    assert planned_kernels("auto", torch.device("cpu"), False) == Kernels.all_on("torch")
+    compiled = planned_kernels("auto", torch.device("cuda"), True)
+    in_triton = [name for name, backend in compiled._asdict().items() if backend == "triton"]
     assert in_triton == ["attention", "head", "pairs", "decode", "sampler"]
