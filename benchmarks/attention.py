@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks import harness, models
 from benchmarks.training import workload
 from cpl_kernels import tree_attention
-from cpl_kernels.layers import Tree
+from cpl_kernels.attention import Tree
 from cplcore.model.packing import pack
 from cplcore.runtime.devices import pick_dtype
 

@@ -108,14 +108,14 @@ def counting(base_weights: Iterable[Tensor]) -> Iterator[Count]:
         def record(*arguments: Any, **_: Any) -> None:
             name = kernel.fn.__name__.removesuffix("_kernel")
             # This one reads its logits twice, and overwrites them.
-            again = 2 * _bytes(arguments[0]) if name == "score_to_residual" else 0
+            again = 2 * _bytes(arguments[0]) if name == "logprobs_forward_backward" else 0
             count.add(name, arguments, _bytes(arguments) + again)
 
         return record
 
     with ExitStack() as stack:
         stack.enter_context(patch("triton.runtime.KernelInterface.__getitem__", launcher))
-        stack.enter_context(patch("cpl_kernels._backends._require_runnable"))
+        stack.enter_context(patch("cpl_kernels._common.backends._require_runnable"))
         stack.enter_context(
             patch("torch.utils._foreach_utils._get_foreach_kernels_supported_devices", lambda: ["meta"])
         )

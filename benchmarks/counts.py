@@ -13,11 +13,12 @@ from benchmarks import harness, models
 from benchmarks.counting import Count, counting
 from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer
-from cpl_kernels.layers import Tree
+from cpl_kernels._common.backends import Kernels
+from cpl_kernels.attention import Tree
 from cplcore.model.config import ModelConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
-from cplcore.model.network import Kernels, empty_network
+from cplcore.model.network import empty_network
 from cplcore.model.packing import pack
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.costs import MOST_TOKENS
@@ -58,9 +59,9 @@ def query_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[i
 
 def key_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int]:
     """The same for the key gradient, which loops over queries. A program that finds no keys counts, with 0."""
-    from cpl_kernels._triton_attention import Spans
+    from cpl_kernels.attention.triton_kernels import Spans
 
-    rows, (span, later, slots) = len(tree.tokens), Spans.of(tree.positions)
+    rows, (span, later, slots) = len(tree.tokens), Spans.from_positions(tree.positions)
     ends = tree.ends.minimum((torch.arange(rows) // span + 2) * span)
     reaches = [int(ends[first : first + keys].max()) - first for first in range(0, rows, keys)]
     for first in range(2 * span, (later + 2) * span, span):
@@ -72,7 +73,7 @@ def key_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int
 
 def scores_by_program(tree: Tree, config: ModelConfig) -> dict[str, list[list[int]]]:
     """For each attention kernel, at each of the tile sizes that a GPU may choose."""
-    from cpl_kernels import _triton_attention as attention
+    from cpl_kernels.attention import triton_kernels as attention
 
     group = config.num_attention_heads // config.num_key_value_heads
     kernels = {

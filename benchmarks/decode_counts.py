@@ -14,8 +14,7 @@ from benchmarks import harness, models
 from benchmarks.counting import Count, counting
 from benchmarks.counts import DTYPE, META, meta_model
 from benchmarks.generation import engine_for
-from cpl_kernels import layers
-from cpl_kernels._listing import tile_queries
+from cpl_kernels.decode.reference import SlotTable, tile_queries
 from cplcore.decoding.batch import Batch
 from cplcore.decoding.cache import KeyValueCache
 from cplcore.decoding.engine import GPU_PACE, Pace
@@ -74,10 +73,11 @@ def passes_over_logits(vocabulary: int, sampling: Sampling) -> float:
     return count.moved.total() / logits.nbytes
 
 
-def rows_read(listing: layers.Listing, group: int) -> int:
+def rows_read(listing: SlotTable, group: int) -> int:
     """By the kernel, for one key head: each tile of lanes reads the shared rows and its own."""
-    tile = tile_queries(group, listing.most_lanes) // group
-    return int((listing.shared * (listing.lane % tile == 0) + listing.positions - listing.shared + 1).sum())
+    tile = tile_queries(group, listing.max_sequences) // group
+    prefix = listing.prefix_lengths
+    return int((prefix * (listing.sequence_indices % tile == 0) + listing.positions - prefix + 1).sum())
 
 
 def count_work(requests: list[Request], group: int = 1, pace: Pace = GPU_PACE) -> Counter[str]:
@@ -91,7 +91,7 @@ def count_work(requests: list[Request], group: int = 1, pace: Pace = GPU_PACE) -
         counted["steps" if rows is None else "prefill"] += len(tokens)
         return torch.zeros(len(tokens) if rows is None else 0, model.config.hidden_size)
 
-    def extending(_: KeyValues, listing: layers.Listing) -> None:
+    def extending(_: KeyValues, listing: SlotTable) -> None:
         counted["read"] += rows_read(listing, group)
 
     with patch.object(model, "forward", forward), patch.object(KeyValues, "_extending", extending):

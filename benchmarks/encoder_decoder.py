@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks import generation, harness
 from benchmarks.training import peers, workload
 from benchmarks.training.ours import LORA, make_trainer, our_step
-from cplcore.model.backends import Use, choose_kernels
+from cplcore.model.backends import Workload, choose_kernels
 from cplcore.model.encoder_decoder.source import open_source
 from cplcore.model.encoder_decoder.tokenizer import two_sides
 from cplcore.model.lora import initialise_lora, inject_lora
@@ -104,7 +104,7 @@ def measure(name: str, arguments: argparse.Namespace, device: torch.device) -> d
 
     source, dtype, ranks = open_source(name), pick_dtype("auto", device), Ranks(device.type)
     model, everything = source.load(device, dtype), _groups(source, arguments.pairs)
-    model.kernels = choose_kernels("auto", Use(source.config, dtype, False, False, 0.0), ranks).kernels
+    model.kernels = choose_kernels("auto", Workload(source.config, dtype, False, False, 0.0), ranks).kernels
     twin = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).to(device)
     twin.generation_config.eos_token_id, results = None, {}
 

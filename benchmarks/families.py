@@ -11,7 +11,7 @@ from tabulate import tabulate
 from benchmarks import counts, harness, models
 from benchmarks.training import workload
 from benchmarks.training.ours import LORA, make_trainer, our_step
-from cplcore.model.backends import Use, choose_kernels
+from cplcore.model.backends import Workload, choose_kernels
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
@@ -51,7 +51,7 @@ def timed(shape: dict[str, Any], ranks: Ranks, pairs: int, repeats: int) -> dict
     dtype, steps, flops = pick_dtype("auto", ranks.device), {}, {}
     for name, own in with_its_llama(shape).items():
         model = models.random_model(own, ranks.device, dtype)
-        model.kernels = choose_kernels("auto", Use(model.config, dtype), ranks).kernels
+        model.kernels = choose_kernels("auto", Workload(model.config, dtype), ranks).kernels
         inject_lora(model, LORA)
         initialise_lora(model, 0)
         trainer = make_trainer(model, ranks, MOST_TOKENS)

@@ -53,9 +53,9 @@ def _benchmark(module: str, arguments: str, tiny: str, every_gpu: bool = False) 
 _TINY_STEP = "--model tiny --batch-size 4 --repeats 1"
 PARTS = {
     "first-use": _tests("tests/model/test_backends.py"),
-    "layers": _tests("tests/kernels/test_layers.py", workers=6),
-    "attention": _tests("tests/kernels/test_attention.py", workers=6),
-    "head": _tests("tests/kernels --ignore tests/kernels/test_layers.py --ignore tests/kernels/test_attention.py", 4),
+    "layers": _tests("tests/kernels/layers", workers=6),
+    "attention": _tests("tests/kernels/attention", workers=6),
+    "head": _tests("tests/kernels --ignore tests/kernels/layers --ignore tests/kernels/attention", 4),
     "training": _tests("tests/training"),
     "families": _tests("tests/model/test_families.py", workers=6),
     "encoder-decoders": _tests("tests/model/encoder_decoder", workers=6),

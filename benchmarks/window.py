@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from benchmarks.decode_counts import count_work
 from benchmarks.harness import write_json
-from cpl_kernels.layers import count_rows
+from cpl_kernels.attention import count_rows
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.reading import read_corpus
 from cplcore.decoding.engine import GPU_PACE

@@ -84,7 +84,6 @@ def test_a_step_runs_through_the_files_that_the_manual_lists(tiny, tmp_path, cpl
 def test_no_modules_import_each_other():
     graph = import_graph(ROOT / "cplcore") | import_graph(ROOT / "kernels/cpl_kernels")
     order = list(TopologicalSorter(graph).static_order())  # raises on a cycle
-    assert order.index("cpl_kernels._torch_head") < order.index("cpl_kernels._backends")
     assert order.index("cplcore.training.trainer") < order.index("cplcore.training.loop")
 
 

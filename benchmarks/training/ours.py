@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.training.workload import single_pairs
+from cpl_kernels._common.backends import Kernels
 from cplcore.model.lora import LoraSpec
-from cplcore.model.network import Kernels, Network, PackedPass
+from cplcore.model.network import Network, PackedPass
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.groups import Group
 from cplcore.training.parallel import Replicated
@@ -41,7 +42,7 @@ def _eager_preference(logprobs: Tensor, chosen: Tensor, rejected: Tensor, beta: 
 def _variant(model: Network, packed: bool, fused: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not packed:
-            stack.enter_context(patch("cpl_kernels._tree._shared_length", lambda *_: 0))
+            stack.enter_context(patch("cpl_kernels.attention.tree._shared_length", lambda *_: 0))
         if not fused:
             stack.enter_context(
                 patch.object(model, "kernels", Kernels.all_on("torch")._replace(attention=model.kernels.attention))
@@ -53,7 +54,7 @@ def _variant(model: Network, packed: bool, fused: bool) -> Iterator[None]:
 
 def with_library(run: Callable[[], float], onednn: bool) -> Callable[[], float]:
     """`run` with a CPU's products from oneDNN or from PyTorch's default library, whichever this processor prefers."""
-    return patch("cpl_kernels._cpu_products.prefers_onednn", lambda: onednn)(run)
+    return patch("cpl_kernels._common.matmul.prefers_onednn", lambda: onednn)(run)
 
 
 def our_step(

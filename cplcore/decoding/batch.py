@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Listing
+from cpl_kernels.decode import SlotTable
 from cplcore.decoding.cache import IDLE_ROW, KeyValueCache
 from cplcore.decoding.outputs import Lanes
 from cplcore.decoding.sampler import UNIFORMS_PER_TOKEN, Sampler
@@ -23,7 +23,7 @@ class Batch:
         self.model, self.sampler, self.cache, self.most_lanes, self.burst = model, sampler, cache, most_lanes, burst
         self.device = device = model.head.device
         self.listed_rows = torch.zeros(burst + cache.size, dtype=torch.int64, device=device)
-        # Each query's token, then its entries in a `Listing`, of which the position is the last.
+        # Each query's token, then its entries in a `SlotTable`, of which the position is the last.
         self.queries = self.listed_rows.new_zeros(len(_IDLE_QUERY), largest)
         self.uniforms = self.listed_rows.new_zeros(largest, UNIFORMS_PER_TOKEN, dtype=torch.float64)
         self.chosen = self.listed_rows.new_zeros(largest)
@@ -42,7 +42,7 @@ class Batch:
 
     def _hidden(self, size: int) -> Tensor:
         tokens, *entries = self.queries[:, :size]
-        return self.cache.states.step(tokens, Listing._make([self.listed_rows, *entries, self.most_lanes]))
+        return self.cache.states.step(tokens, SlotTable._make([self.listed_rows, *entries, self.most_lanes]))
 
     def step(self, size: int) -> None:
         """Choose the next token of the first `size` queries."""

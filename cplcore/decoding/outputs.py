@@ -50,7 +50,7 @@ class Lanes:
                 self._uniforms[:, lane] = np.random.default_rng(seed).random((shape[0], UNIFORMS_PER_TOKEN))
 
     def listed_rows(self) -> Rows:
-        """As `Listing` wants them, to the end of the next burst."""
+        """As `SlotTable` wants them, to the end of the next burst."""
         return np.concatenate([self.shared_rows, self._own_rows[: self.steps + self.burst].ravel()])
 
     def next_uniforms(self) -> np.ndarray:

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cpl_kernels.layers import Backend, block_weights, byte_weights, capped, linear, logits_of_keys
+from cpl_kernels._common.backends import Backend
+from cpl_kernels.decode import apply_softcap, block_weights, byte_weights, logits_from_keys
+from cpl_kernels.layers import linear
 from cplcore.runtime.devices import to_device
 
 UNIFORMS_PER_TOKEN = 2
@@ -54,7 +56,7 @@ def _nucleus_floors(
         # What is left to pass, as a share of that byte's weight. Below 1, so that the next byte has a logit too.
         share = (1 - (running.gather(1, byte) - wanted) / weights.gather(1, byte)).clamp(0, 1 - 1e-9)
         keys = keys * 256 + byte
-    return logits_of_keys(keys, logits.dtype).float()
+    return logits_from_keys(keys, logits.dtype).float()
 
 
 def _floors(logits: Tensor, sampling: Sampling, backend: Backend, softcap: float | None) -> Tensor:
@@ -77,7 +79,7 @@ def _floors(logits: Tensor, sampling: Sampling, backend: Backend, softcap: float
 
 
 def _weights(logits: Tensor, top: Tensor, sampling: Sampling, softcap: float | None) -> Tensor:
-    return ((capped(logits, softcap) - capped(top, softcap)) / sampling.temperature).exp()
+    return ((apply_softcap(logits, softcap) - apply_softcap(top, softcap)) / sampling.temperature).exp()
 
 
 def draw(
@@ -135,7 +137,7 @@ class Sampler:
         """
         chunks = []
         for own in hidden.split(_ROWS_AT_ONCE):
-            logits = capped(linear(own, self.head, self.bias), self.softcap)
+            logits = apply_softcap(linear(own, self.head, self.bias), self.softcap)
             logprobs = (logits if self.scale == 1 else logits * self.scale).log_softmax(1, dtype=torch.float32)
             chunks.append(logprobs[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf).topk(count))
         return torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.indices for chunk in chunks])

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from cpl_kernels import layers, tree_attention
+from cpl_kernels._common.backends import Kernels
+from cpl_kernels.attention import Tree
 from cplcore.model import decoder_costs
 from cplcore.model.config import ModelConfig
 from cplcore.model.key_values import KeyValues
-from cplcore.model.network import COMPILED_AWAY, Kernels, Network, Projection
+from cplcore.model.network import COMPILED_AWAY, Network, Projection
 from cplcore.model.packing import Attend, Completion, PackedBatch
 from cplcore.model.rope import Rope
 
@@ -84,13 +86,13 @@ class Layer(nn.Module):
         x, normed = self._add_norm(kernels, x, update, self.attention_norm)
         qkv = self.qkv(normed, kernels.lora).unflatten(1, (-1, self.head_dim))
         q_gain, k_gain = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        heads = layers.rotate(qkv, cos, sin, self.kv_heads, q_gain, k_gain, self.eps, kernels.rope, self.rope_style)
+        heads = layers.apply_rope(qkv, cos, sin, self.kv_heads, q_gain, k_gain, self.eps, kernels.rope, self.rope_style)
         return x, normed if self.mlp_norm is None else None, *heads
 
     def _mlp(self, kernels: Kernels, x: Tensor) -> Tensor:
         if kernels.lora == kernels.swiglu != "torch" and self.gate_up.lora and self.down.lora:
             gate_up, down = (
-                layers.Adapted(own.weight, own.bias, own.lora.low_rank()) for own in (self.gate_up, self.down)
+                layers.LoraProjection(own.weight, own.bias, own.lora.low_rank()) for own in (self.gate_up, self.down)
             )
             if gate_up.can_fuse and down.can_fuse:
                 return layers.lora_mlp(x, gate_up, down, kernels.swiglu, self.activation)
@@ -143,7 +145,7 @@ class Decoder(Network):
     def _rotation(self, rope: Rope | None, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         self.frequencies[rope] = self.frequencies[rope].to(positions.device)
         angles = positions[:, None] * self.frequencies[rope]
-        return layers.rotation(angles, dtype, self.config.rope_style, rope.amplitude if rope else 1.0)
+        return layers.rope_cos_sin(angles, dtype, self.config.rope_style, rope.amplitude if rope else 1.0)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         """Final hidden states [N, hidden] of tokens [N] at positions [N], or of just the `rows` that are read."""
@@ -179,7 +181,7 @@ class Decoder(Network):
     def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch:
         return PackedBatch(completions, device)
 
-    def among_ancestors(self, tree: layers.Tree) -> Attend:
+    def among_ancestors(self, tree: Tree) -> Attend:
         options, backend = self.config.attention_of, self.kernels.attention
         return lambda layer, q, k, v: tree_attention(q, k, v, tree, **options(layer), backend=backend).flatten(1)
 

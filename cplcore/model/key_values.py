@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cpl_kernels.layers import Listing, decode_attention
+from cpl_kernels.decode import SlotTable, decode_attention
 from cplcore.model.network import Cache, Rows
 from cplcore.model.packing import Attend
 from cplcore.prompts.tokens import Tokens
@@ -35,8 +35,8 @@ class KeyValues(Cache):
         if len(tree.tokens):
             self.decoder(tree.tokens, tree.positions, attend, tree.path_rows[:2])  # no hidden state is wanted
 
-    def _extending(self, listing: Listing) -> Attend:
-        places, backend = listing.newest_rows(), self.decoder.kernels.decode
+    def _extending(self, listing: SlotTable) -> Attend:
+        places, backend = listing.newest_slots(), self.decoder.kernels.decode
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._store(layer, places, k, v)
@@ -45,5 +45,5 @@ class KeyValues(Cache):
 
         return attend
 
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
+    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
         return self.decoder(tokens, listing.positions, self._extending(listing))

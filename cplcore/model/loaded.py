@@ -6,10 +6,11 @@ from functools import cache, partial
 
 import torch
 
+from cpl_kernels._common.backends import Kernels
 from cplcore.model.adapter import Adapter
-from cplcore.model.backends import KernelChoice, Use, choose_kernels
+from cplcore.model.backends import KernelChoice, Workload, choose_kernels
 from cplcore.model.lora import inject_lora, merge_lora
-from cplcore.model.network import Kernels, Network
+from cplcore.model.network import Network
 from cplcore.model.resident import ResidentNetwork
 from cplcore.model.settings import KernelSettings
 from cplcore.model.source import NOTES_FILE, ModelSource
@@ -54,7 +55,7 @@ class LoadedNetwork:
 
     def check_kernels(self, trains_base: bool = False, label_smoothing: float = 0.0) -> KernelChoice:
         """Every rank must call this before its work: one that gets none never loads the network."""
-        use = Use(self.source.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
+        use = Workload(self.source.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
         with stopwatch.loading():
             choice = self._choose_kernels(use)
         self.kernels = choice.kernels

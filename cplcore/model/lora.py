@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpl_kernels.layers import Dropout, LowRank, block_matrix, cast_together
+from cpl_kernels.layers.lora import Dropout, LoraWeights, block_matrix, cast_together
 from cplcore.model.network import Network, Projection
 
 
@@ -59,8 +59,8 @@ class Lora(nn.Module):
         """[outputs, parts * rank]"""
         return block_matrix(self.b, self.placement)
 
-    def low_rank(self) -> LowRank:
-        return LowRank(self.a, self.b, self.placement, self.cast, self.dropout)
+    def low_rank(self) -> LoraWeights:
+        return LoraWeights(self.a, self.b, self.placement, self.cast, self.dropout)
 
     def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each part's name, with views of its A and its B."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,30 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cpl_kernels import layers, linear_logprobs
-from cpl_kernels.layers import Backend, Listing
+from cpl_kernels._common.backends import Backend, Kernels
+from cpl_kernels.decode import SlotTable
 from cplcore.model.packing import Completion, PackedBatch
 from cplcore.model.shape import Shape
 from cplcore.prompts.tokens import Tokens
 
 Rows = NDArray[np.int64]
-
-
-class Kernels(NamedTuple):
-    """The backend of each kernel."""
-
-    attention: Backend = "auto"
-    norm: Backend = "auto"
-    rope: Backend = "auto"
-    swiglu: Backend = "auto"
-    lora: Backend = "auto"
-    head: Backend = "auto"
-    pairs: Backend = "auto"
-    decode: Backend = "auto"
-    sampler: Backend = "auto"
-
-    @classmethod
-    def all_on(cls, backend: Backend) -> "Kernels":
-        return cls._make([backend] * len(cls._fields))
 
 
 # Under torch.compile these run as PyTorch, which the compiler fuses in its own way.
@@ -71,7 +54,7 @@ class Cache(ABC):
         """Read each prompt into its rows."""
 
     @abstractmethod
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
+    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
         """Add a token to each lane. Returns their final hidden states."""
 
 

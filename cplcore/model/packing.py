@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cpl_kernels.layers import Tree, count_rows
+from cpl_kernels.attention import Tree, count_rows
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
 

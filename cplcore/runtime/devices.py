@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cpl_kernels.layers import send
+from cpl_kernels.attention import send
 from cplcore.runtime.errors import UserError, log
 
 # Dense bfloat16, from NVIDIA's data sheets. The first name that matches counts.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Backend
+from cpl_kernels._common.backends import Backend
 from cplcore.model.network import Network
 from cplcore.model.packing import Completion
 from cplcore.preference.records import KINDS

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import decode_counts, models
-from cpl_kernels.layers import count_rows
+from cpl_kernels.attention import count_rows
 from cplcore.decoding.sharing import in_trie_order
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.runtime.journal import equal_stretches

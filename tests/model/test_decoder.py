@@ -72,7 +72,7 @@ def model_and_oracle(tiny):
 def test_any_pack_scores_as_its_sequences_do_alone(model_and_oracle, completions, tile_rows):
     model, oracle = model_and_oracle
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr("cpl_kernels._torch_attention._CPU_TILE_ROWS", tile_rows)
+        patch.setattr("cpl_kernels.attention.reference._CPU_TILE_ROWS", tile_rows)
         ours = PackedPass(model)(PackedBatch(completions, CPU)).sum(1)
         expected = [oracle.logprobs_of_ids(prompt.tolist(), answer.tolist()).sum() for prompt, answer in completions]
     torch.testing.assert_close(ours.double(), torch.stack(expected), atol=1e-4, rtol=0)

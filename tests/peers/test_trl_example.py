@@ -5,7 +5,7 @@ from peft import LoraConfig
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 
 from examples.trl_cpo import FusedCPOTrainer
-from tests.kernels.reference import assert_close
+from tests.kernels.helpers import assert_close
 from tests.kernels.tiny_model import byte_tokenizer, tiny_llama
 
 pytestmark = pytest.mark.peers

@@ -12,7 +12,7 @@ from tests.commands import ROOT
 
 MANY_SHAPES = """
 import cplcore, psutil, torch
-from cpl_kernels._cpu_products import linear, pack_weight
+from cpl_kernels._common.matmul import linear, pack_weight
 weights = [pack_weight(torch.ones(size, 128)) for size in (128, 256)]
 for rows in range(600, 100, -1):
     for weight in weights:

@@ -8,19 +8,21 @@ from itertools import accumulate
 import numpy as np
 import pytest
 import torch
+from tests.kernels.helpers import branching_sequences
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import counts, families, models
 from benchmarks.counting import counting
 from benchmarks.training.ours import LORA
 from benchmarks.training.workload import built_in, typical_slice
-from cpl_kernels import _triton_attention, pack_sequences, tree_attention
+from cpl_kernels import pack_sequences, tree_attention
+from cpl_kernels._common.backends import Kernels
+from cpl_kernels.attention import triton_kernels
 from cplcore.model.lora import inject_lora
-from cplcore.model.network import Kernels, PackedPass
+from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion, PackedBatch, packed_tokens
 from cplcore.training.costs import MOST_TOKENS, footprint
 from tests.commands import ROOT
-from tests.kernels.test_attention import grown
 from tests.library import decoder_of
 from tests.oracle import Oracle, write_peft_adapter
 from tests.triton_on_a_cpu import INTERPRETED
@@ -62,14 +64,14 @@ def test_the_counter_on_a_case_worked_by_hand():
 @INTERPRETED
 def test_the_counted_scores_are_those_that_the_kernels_compute(monkeypatch):
     tree, loops, loop = (
-        pack_sequences([[7] * 40 + own for own in grown(9, 40, seed=2)]),
+        pack_sequences([[7] * 40 + own for own in branching_sequences(9, 40, seed=2)]),
         [],
-        _triton_attention.run_time_range,
+        triton_kernels.run_time_range,
     )
     q, kv = (torch.ones(len(tree.tokens), heads, 16, requires_grad=True) for heads in (3, 1))
-    monkeypatch.setattr(_triton_attention, "_INTERPRETER_TILES", None)
+    monkeypatch.setattr(triton_kernels, "_INTERPRETER_TILES", None)
     tree_attention(q, kv, kv, tree, backend="triton")  # the self-check
-    monkeypatch.setattr(_triton_attention, "run_time_range", lambda *bounds: loops.append(loop(*bounds)) or loops[-1])
+    monkeypatch.setattr(triton_kernels, "run_time_range", lambda *bounds: loops.append(loop(*bounds)) or loops[-1])
     tree_attention(q, kv, kv, tree, backend="triton").sum().backward()
     counted = 2 * counts.query_tile_scores(tree, 3, 32, 32) + counts.key_tile_scores(tree, 3, 32, 32)
     assert sorted(32 * 32 * len(own) for own in loops[: len(counted)]) == sorted(counted)
@@ -113,7 +115,9 @@ def peak_of_a_sharded_run(ranks):
     from cplcore.training.trainer import Trainer
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    sys.modules["cpl_kernels._products"].CPU_SCRATCH_BYTES = 2**20  # the headroom, which covers it, is left out below
+    sys.modules["cpl_kernels.logprobs.reference"].CPU_SCRATCH_BYTES = (
+        2**20
+    )  # the headroom, which covers it, is left out below
     Ranks.gather = lambda self, value: [value]
     # Qwen3-8B's proportions: the embedding and head are as large as six layers.
     config = config_of(
@@ -174,7 +178,7 @@ def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkey
         model, replace(LORA, targets=frozenset({"model.layers.1.mlp.down_proj", "model.layers.0.self_attn.o_proj"}))
     )
     model.requires_grad_(True)
-    monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", lambda: False)
+    monkeypatch.setattr("cpl_kernels._common.matmul.prefers_onednn", lambda: False)
     monkeypatch.setattr("cplcore.model.network.linear_logprobs", lambda x, head, *_, **__: (x @ head.T).sum(1))
     batch = PackedBatch([completion for group in built_in(2, 1024) for completion in group.completions], CPU)
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cpl_kernels._dropout import draw_masks
+from cpl_kernels.layers.lora import draw_masks
 from cplcore import Model, train
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.lora import lora_dropout, lora_modules

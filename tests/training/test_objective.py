@@ -160,7 +160,7 @@ def test_the_fused_layers_under_checkpointing_and_in_several_passes(tiny, tmp_pa
 
 
 def test_products_through_onednn_give_the_same_step(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("cpl_kernels._common.matmul.prefers_onednn", torch.backends.mkldnn.is_available)
     assert_step_matches(tiny("qwen2"), tmp_path, lambda oracle: oracle.step_loss(PAIRS))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Listing
+from cpl_kernels.decode import SlotTable
 from cplcore.model.encoder_decoder.batch import Fed, fed_sources
 from cplcore.model.encoder_decoder.sight import Lines, Sight
 from cplcore.model.encoder_decoder.stacks import TwoStacks
@@ -52,10 +52,10 @@ class TwoSidedCache(Cache):
                 source_lines.take(begun).through(source_rows),
             )
 
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
+    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
         """The host lays the step out, so it waits for the device once in each."""
         firsts, shared, lane, lanes, newest = torch.stack(listing[1:6]).cpu().numpy()
-        listed = listing.rows[: int((firsts + shared + (newest - shared + 1) * lanes).max())].cpu().numpy()
+        listed = listing.slots[: int((firsts + shared + (newest - shared + 1) * lanes).max())].cpu().numpy()
         source_lengths = self._source_lengths[listed[firsts]]
         skipped = np.minimum(source_lengths + 1, shared)  # a query that only fills up a batch has no prompt
         positions = newest - skipped

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpl_kernels.layers import send
+from cpl_kernels.attention import send
 from cplcore.model.encoder_decoder.config import EncoderDecoderConfig, Stack
 from cplcore.model.encoder_decoder.sight import Sight
 from cplcore.model.encoder_decoder.sublayers import Surroundings, named_norm

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cpl_kernels._common.backends import Kernels
 from cplcore.model.encoder_decoder.config import EncoderDecoderConfig, MegaSizes
 from cplcore.model.encoder_decoder.sight import Sight
 from cplcore.model.encoder_decoder.sublayers import ReadsSource, Sublayer, Surroundings
-from cplcore.model.network import Kernels, Projection
+from cplcore.model.network import Projection
 
 MEGA_DEVIATION = 0.02  # of most weights at the start
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cpl_kernels._common.backends import Kernels
 from cplcore.model.encoder_decoder.config import EncoderDecoderConfig, InnerDropout, Stack
 from cplcore.model.encoder_decoder.sight import Sight
-from cplcore.model.network import Kernels, Projection
+from cplcore.model.network import Projection
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Backend
+from cpl_kernels._common.backends import Backend
 from cplcore.runtime.errors import UserError
 
 

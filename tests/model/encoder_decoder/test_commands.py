@@ -121,7 +121,7 @@ def test_cxmi_and_a_contrastive_set_follow_from_transformers_logprobs(translator
 
 
 def test_the_flops_of_a_step_are_those_that_pytorch_counts(translator, monkeypatch):
-    monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", lambda: False)  # whose products it does not count
+    monkeypatch.setattr("cpl_kernels._common.matmul.prefers_onednn", lambda: False)  # whose products it does not count
     model = Model(translator("transformer-base"))
     network, tokenizer = model.loaded.unmerged().requires_grad_(True), model.tokenizer
     batch = network.pack(
