@@ -28,7 +28,7 @@ def with_triton(version):
         return {}
     if not OLDEST_TRITON.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Triton 3.6, which `make test-all` installs")
-    return {"PYTHONPATH": str(OLDEST_TRITON)}
+    return {"PYTHONPATH": os.pathsep.join([str(OLDEST_TRITON), str(ROOT / "kernels")])}
 
 
 @pytest.mark.slow

@@ -196,14 +196,14 @@ def key_gradient_kernel(
     kv_head, tile = tl.program_id(0) % KV, tl.program_id(0) // KV
     distant_tiles = later_spans * ((max_distant + KEYS - 1) // KEYS)
     if tile < distant_tiles:
-        first, key, valid, out_row = _distant_keys(tile, positions, path_rows, path_starts, span, max_distant, KEYS)
+        first, key, mask, target_row = _distant_keys(tile, positions, path_rows, path_starts, span, max_distant, KEYS)
         stop = tl.full([KEYS], 0, tl.int32) + first + span
     else:
         first = (tile - distant_tiles) * KEYS
         key = first + tl.arange(0, KEYS)
-        valid, out_row, stop = key < rows, first, (key // span + 2) * span
+        mask, target_row, stop = key < rows, first, (key // span + 2) * span
     key_row = tl.minimum(key, rows - 1).to(tl.int64)
-    end = tl.minimum(tl.load(ends + key_row, mask=valid, other=0).to(tl.int32), stop)
+    end = tl.minimum(tl.load(ends + key_row, mask=mask, other=0).to(tl.int32), stop)
     position = tl.load(positions + key_row).to(tl.int32)
     keys = _load(k + kv_head * D, key_row * k_stride * D, D, WIDTH)
     values = _load(v + kv_head * D, key_row * v_stride * D, D, WIDTH)
@@ -219,13 +219,13 @@ def key_gradient_kernel(
         dp_minus_delta = dot(values, tl.trans(do), None) - tl.load(deltas + offset)[None, :]
         dk = dot(probs * dp_minus_delta * dcap, queries, dk)
     # Worked out only now, since the loop has no register to spare.
-    head, valid = ((out_row + tl.arange(0, KEYS)).to(tl.int64) * KV + kv_head) * D, end > 0
+    head, mask = ((target_row + tl.arange(0, KEYS)).to(tl.int64) * KV + kv_head) * D, end > 0
     if tile < distant_tiles:
-        _store(partial_sums, 2 * head, dk * scale, valid, D)
-        _store(partial_sums + D, 2 * head, dv, valid, D)
+        _store(partial_sums, 2 * head, dk * scale, mask, D)
+        _store(partial_sums + D, 2 * head, dv, mask, D)
     else:
-        _store(grad_k, head, dk * scale, valid, D)
-        _store(grad_v, head, dv, valid, D)
+        _store(grad_k, head, dk * scale, mask, D)
+        _store(grad_v, head, dv, mask, D)
 
 
 @_kernel

@@ -400,10 +400,8 @@ def swiglu_kernel(
         if grad_low is not None:
             dy += _low_rank_term(grad_low, down_a, down_rank * _RANK_UNIT, row, column, rows, INNER, False)
         dy_sigmoid = dy * sigmoid
-        grad_gate = dy_sigmoid * up * (1 + gate_dz * (1 - sigmoid))
-        tl.store(out + offset, grad_gate, mask=mask)
-        grad_up = dy_sigmoid * gate
-        tl.store(out + offset + INNER, grad_up, mask=mask)
+        tl.store(out + offset, dy_sigmoid * up * (1 + gate_dz * (1 - sigmoid)), mask=mask)  # grad_gate
+        tl.store(out + offset + INNER, dy_sigmoid * gate, mask=mask)  # grad_up
 
 
 def _swiglu_choices(inner: int, dtype: torch.dtype, has_products: bool) -> list[Tiles]:
