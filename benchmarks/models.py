@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.config import DecoderConfig
 from cplcore.model.decoder import Decoder
 from cplcore.model.export import checkpoint_tensors
+from cplcore.model.model import open_checkpoint
 from cplcore.model.tensors import save_tensors
 from cplcore.runtime.files import write_json
 
@@ -64,8 +64,8 @@ def write_random_model(
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:
     """Our decoder and its config.json. `name` is a key of SHAPES, which needs no download, or a checkpoint."""
     if name not in SHAPES:
-        source = Checkpoint(name)
-        return source.load(device, dtype), json.loads((source.folder / "config.json").read_text())
+        source = open_checkpoint(name)
+        return source.new_network(device, dtype), json.loads((source.folder / "config.json").read_text())
     return random_model(SHAPES[name], device, dtype), SHAPES[name]
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVa
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from cpl_kernels.layers import Backend
+    from cpl_kernels._common.backends import Backend
 
 # ---- The two conditions (Section 2.1) ----
 #

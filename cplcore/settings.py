@@ -751,7 +751,7 @@ class RoundSettings(StepSettings, LossSettings, PassSettings, SampleSettings, Se
     def train_settings(self) -> TrainAndTranslateSettings:
         """The settings of each round's training. It is the rounds that are validated, and not the steps."""
         given = self.given(TrainSettings) | {"objective": self.objective}
-        values = {name: value for name, value in given.items() if name not in ("patience", "valid_metric")}
+        values: dict[str, Any] = {name: given[name] for name in given if name not in ("patience", "valid_metric")}
         return TrainAndTranslateSettings.model_construct(**values)
 
     def _check(self) -> None:

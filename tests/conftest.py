@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import triton_on_a_cpu
+from tests.support import triton_on_a_cpu
 
 triton_on_a_cpu.start()
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

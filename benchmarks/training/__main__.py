@@ -93,8 +93,8 @@ def check_losses(rows: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
 def efficiency(trainer: Trainer, groups: list[Group], seconds: float, peak: float | None) -> dict[str, Any]:
     ranks, batches = trainer.ranks, trainer.prepare(groups).batches
     tokens = ranks.gather(sum(batch.packed.size for batch in batches))
-    flops = sum(ranks.gather(sum(trainer.packed_pass.model.useful_flops(batch.packed) for batch in batches)))
-    peak = peak or peak_tflops(ranks.device, trainer.packed_pass.model.head.dtype)
+    flops = sum(ranks.gather(sum(trainer.packed_pass.network.useful_flops(batch.packed) for batch in batches)))
+    peak = peak or peak_tflops(ranks.device, trainer.packed_pass.network.head.dtype)
     tflops = flops / seconds / ranks.size / 1e12
     figures = {
         "packed_tokens_by_rank": tokens,

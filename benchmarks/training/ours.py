@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.training.workload import single_pairs
+from cpl_kernels._common.backends import Kernels
 from cplcore.model.lora import LoraSpec
-from cplcore.model.network import Kernels, Network, PackedPass
+from cplcore.model.network import Network, PackedPass
 from cplcore.runtime.ranks import Ranks
 from cplcore.settings import TrainSettings
 from cplcore.training.examples import Group
 from cplcore.training.logs import profiler_for, top_operators
 from cplcore.training.parallel import Replicated
-from cplcore.training.trainer import Trainer, shared_figures
+from cplcore.training.trainer import Trainer, reduced_size
 
 LORA = LoraSpec(rank=16, alpha=32)
 
@@ -25,7 +26,7 @@ LORA = LoraSpec(rank=16, alpha=32)
 def make_trainer(model: Network, ranks: Ranks, micro_batch_tokens: int | None, **options: Any) -> Trainer:
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
-    spread = Replicated(PackedPass(model), ranks, shared_figures(ranks.size))
+    spread = Replicated(PackedPass(model), ranks, reduced_size(ranks.size))
     return Trainer(spread, model.head.dtype, TrainSettings.checked(settings | options), None)
 
 
@@ -41,7 +42,7 @@ def _eager_preference(logprobs: Tensor, chosen: Tensor, rejected: Tensor, beta: 
 def _variant(model: Network, packed: bool, fused: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if not packed:
-            stack.enter_context(patch("cpl_kernels._tree._shared_length", lambda *_: 0))
+            stack.enter_context(patch("cpl_kernels.attention.tree._shared_length", lambda *_: 0))
         if not fused:
             stack.enter_context(
                 patch.object(model, "kernels", Kernels.all_on("torch")._replace(attention=model.kernels.attention))
@@ -53,7 +54,7 @@ def _variant(model: Network, packed: bool, fused: bool) -> Iterator[None]:
 
 def with_library(run: Callable[[], float], onednn: bool) -> Callable[[], float]:
     """`run` with a CPU's products from oneDNN or from PyTorch's default library, whichever this processor prefers."""
-    return patch("cpl_kernels._cpu_products.prefers_onednn", lambda: onednn)(run)
+    return patch("cpl_kernels._common.matmul.prefers_onednn", lambda: onednn)(run)
 
 
 def our_step(
@@ -61,13 +62,13 @@ def our_step(
 ) -> Callable[[], float]:
     """A function that takes one step, at a learning rate of 0, and returns its loss."""
     groups = groups if packed else single_pairs(groups)
-    with _variant(trainer.packed_pass.model, packed, fused):
+    with _variant(trainer.packed_pass.network, packed, fused):
         upcoming = trainer.prepare(groups)
 
     def run() -> float:
         nonlocal upcoming
-        trainer.packed_pass.model.compiled = compiled
-        with _variant(trainer.packed_pass.model, packed, fused):
+        trainer.packed_pass.network.compiled = compiled
+        with _variant(trainer.packed_pass.network, packed, fused):
             queued = trainer.launch(upcoming, lr=0.0)
             upcoming = trainer.prepare(groups)
             return trainer.finish(queued)["loss"]

@@ -24,8 +24,8 @@ _SIDES = {"winner": (0, 1), "other": (2, 3), "cross-best": (0, 2), "cross-worst"
 def _regrouped(group: Group, terms: list[Example]) -> Group:
     used = sorted({side for term in terms for side in term.indices})
     completions = [group.completions[side] for side in used]
-    terms = [term._replace(sides=tuple(map(used.index, term.indices))) for term in terms]
-    return replace(group, completions=completions, terms=terms, tokens=packed_tokens(completions))
+    terms = [term._replace(indices=tuple(map(used.index, term.indices))) for term in terms]
+    return replace(group, completions=completions, examples=terms, tokens=packed_tokens(completions))
 
 
 def built_in(sentences: int, vocabulary: int) -> list[Group]:
@@ -111,6 +111,6 @@ def typical_slice(groups: list[Group], pairs: int) -> list[Group]:
     chance, wanted, draws = np.random.default_rng(0), describe(groups) | {"pairs": pairs}, []
     for _ in range(max(10, 20_000 // pairs)):
         order = chance.permutation(len(groups))
-        count = np.searchsorted(np.cumsum([len(groups[number].terms) for number in order]), pairs) + 1
+        count = np.searchsorted(np.cumsum([len(groups[number].examples) for number in order]), pairs) + 1
         draws.append([groups[number] for number in order[:count]])
     return min(draws, key=lambda draw: max(abs(value / wanted[name] - 1) for name, value in describe(draw).items()))

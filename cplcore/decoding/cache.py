@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from cplcore.model.config import NetworkConfig
-from cplcore.model.network import Network, Rows
+from cplcore.model.network import Network, Slots
 
 IDLE_ROW = 0  # never handed out: the queries that fill up a batch use it
 
@@ -21,10 +21,10 @@ class KeyValueCache:
         self.size = self.free = rows
         self._unused = np.arange(rows, IDLE_ROW, -1)
 
-    def take(self, count: int) -> Rows:
+    def take(self, count: int) -> Slots:
         self.free -= count
         return self._unused[self.free : self.free + count][::-1].copy()
 
-    def give_back(self, rows: Rows) -> None:
+    def give_back(self, rows: Slots) -> None:
         self._unused[self.free : self.free + len(rows)] = rows[::-1]
         self.free += len(rows)

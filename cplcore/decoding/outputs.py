@@ -7,7 +7,7 @@ import numpy as np
 
 from cplcore.decoding.cache import KeyValueCache
 from cplcore.decoding.sampler import GREEDY, NOT_FINITE, UNIFORMS_PER_TOKEN
-from cplcore.model.network import Rows
+from cplcore.model.network import Slots
 from cplcore.prompts.tokens import Tokens
 
 
@@ -49,8 +49,8 @@ class Lanes:
             if seed is not None:
                 self._uniforms[:, lane] = np.random.default_rng(seed).random((shape[0], UNIFORMS_PER_TOKEN))
 
-    def listed_rows(self) -> Rows:
-        """As `Listing` wants them, to the end of the next burst."""
+    def listed_rows(self) -> Slots:
+        """As `SlotTable` wants them, to the end of the next burst."""
         return np.concatenate([self.shared_rows, self._own_rows[: self.steps + self.burst].ravel()])
 
     def next_uniforms(self) -> np.ndarray:

@@ -7,14 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from cpl_kernels import pack_sequences
-from cpl_kernels.layers import Listing, decode_attention
-from cplcore.model.network import Cache, Rows
-from cplcore.model.packing import Attend
+from cpl_kernels.decode import SlotTable, decode_attention
+from cplcore.model.network import Attend, KVCache, Slots
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
 
 
-class DecoderKVCache(Cache):
+class DecoderKVCache(KVCache):
     def __init__(self, decoder: Any, rows: int) -> None:
         super().__init__(decoder, rows)
         self.decoder, self.config = decoder, decoder.config
@@ -23,7 +22,7 @@ class DecoderKVCache(Cache):
         self.layers[layer][:, 0].index_copy_(0, rows, k)
         self.layers[layer][:, 1].index_copy_(0, rows, v)
 
-    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Rows]) -> None:
+    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Slots]) -> None:
         tree = pack_sequences(prompts, self.decoder.head.device)
         places = to_device(np.concatenate(rows), tree.tokens.device)
         among_prompts = self.decoder.tree_attend(tree)
@@ -35,8 +34,8 @@ class DecoderKVCache(Cache):
         if len(tree.tokens):
             self.decoder(tree.tokens, tree.positions, attend, tree.path_rows[:2])  # no hidden state is wanted
 
-    def _extending(self, listing: Listing) -> Attend:
-        places, backend = listing.newest_rows(), self.decoder.kernels.decode
+    def _extending(self, listing: SlotTable) -> Attend:
+        places, backend = listing.newest_slots(), self.decoder.kernels.decode
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._store(layer, places, k, v)
@@ -45,5 +44,5 @@ class DecoderKVCache(Cache):
 
         return attend
 
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
+    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
         return self.decoder(tokens, listing.positions, self._extending(listing))

@@ -50,7 +50,7 @@ def _summed(
     for batch in _batches(model, trees, cut_off, numbers):
         completions = [completion for own in batch.values() for completion in own]
         with torch.inference_mode(), out_of_memory_advice("lower --cache-gb or --context-tokens"):
-            sums = iter(packed_pass(packed_pass.model.pack(completions, model.ranks.device)).double().sum(1).tolist())
+            sums = iter(packed_pass(packed_pass.network.pack(completions, model.ranks.device)).double().sum(1).tolist())
         for number, own in batch.items():
             yield number, [next(sums) for _ in own]
 

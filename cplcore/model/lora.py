@@ -1,15 +1,19 @@
-"""LoRA on a network's stacked projections."""
+"""LoRA: a frozen projection `W x` becomes `W x + scale * B A x`, and only A and B are trained.
+
+`inject_lora` puts a `Lora` on each targeted `Projection` of a network, whose `forward` then adds the term.
+"""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpl_kernels.layers import Dropout, LowRank, block_matrix, cast_together
+from cpl_kernels.layers.lora import Dropout, LoraWeights, block_matrix, cast_together
 from cplcore.model.network import Network, Projection
 
 
@@ -30,77 +34,99 @@ class LoraSpec:
 
 
 def short_name(module: str) -> str:
-    """Such as q_proj."""
+    """Return the last part of a module's name, such as q_proj."""
     return module.rpartition(".")[2]
 
 
 class Lora(nn.Module):
-    """The term `scale * B A x` of each adapted part of a projection, which takes two products for all parts together.
+    """The LoRA term of one `Projection`, which stacks several parts, such as q_proj, k_proj and v_proj.
 
-    Each part has its own A and B, as in PEFT. The As are stacked, and the Bs are spread into a block matrix.
+    Each part has its own A and B, as in PEFT. The As are stacked, and the Bs are spread into a block matrix, so all
+    parts together take two matrix products.
     """
 
-    placement: Tensor
+    part_scales: Tensor  # [outputs, parts, 1]: the scale where an output row belongs to the part, else 0
 
     def __init__(self, projection: Projection, rows: dict[str, slice], spec: LoraSpec) -> None:
+        """`rows` gives each adapted part's name, and its output rows in the projection."""
         super().__init__()
         self.rows, self.rank = rows, spec.rank
-        self.cast: tuple[Tensor, Tensor] | None = None
-        self.dropout: Dropout | None = None
-        shape = len(rows) * spec.rank, projection.in_features
-        self.a = nn.Parameter(projection.weight.new_zeros(shape, dtype=torch.float32))
-        self.b = nn.Parameter(self.a.new_zeros(projection.out_features, spec.rank))
-        # [outputs, parts, 1]: the scale where an output row belongs to the part, else 0.
-        self.register_buffer("placement", self.a.new_zeros(projection.out_features, len(rows), 1), persistent=False)
-        for part, own_rows in enumerate(rows.values()):
-            self.placement[own_rows, part] = spec.scale
+        self.cast: tuple[Tensor, Tensor] | None = None  # set by `adapter_cast_once`
+        self.dropout: Dropout | None = None  # set by `lora_dropout`
+        zeros = partial(projection.weight.new_zeros, dtype=torch.float32)
+        self.a = nn.Parameter(zeros(len(rows) * spec.rank, projection.in_features))
+        self.b = nn.Parameter(zeros(projection.out_features, spec.rank))
+        self.register_buffer("part_scales", zeros(projection.out_features, len(rows), 1), persistent=False)
+        for part, part_rows in enumerate(rows.values()):
+            self.part_scales[part_rows, part] = spec.scale
 
     def blocks(self) -> Tensor:
-        """[outputs, parts * rank]"""
-        return block_matrix(self.b, self.placement)
+        """Return the scaled Bs as one block matrix [outputs, parts * rank]."""
+        return block_matrix(self.b, self.part_scales)
 
-    def low_rank(self) -> LowRank:
-        return LowRank(self.a, self.b, self.placement, self.cast, self.dropout)
+    def weights(self) -> LoraWeights:
+        return LoraWeights(self.a, self.b, self.part_scales, self.cast, self.dropout)
 
     def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each part's name, with views of its A and its B."""
-        for (name, own_rows), own_a in zip(self.rows.items(), self.a.detach().split(self.rank), strict=True):
-            yield name, own_a, self.b.detach()[own_rows]
+        """Yield each part's name, with views of its A and its B."""
+        for (name, rows), a in zip(self.rows.items(), self.a.detach().split(self.rank), strict=True):
+            yield name, a, self.b.detach()[rows]
 
 
-def projections(model: Network) -> Iterator[tuple[Projection, dict[str, slice]]]:
-    """Each projection, with the checkpoint name and the output rows of each of its parts."""
-    for number, layer in enumerate(model.layers):
+def inject_lora(network: Network, spec: LoraSpec | None) -> None:
+    """Give each targeted projection a zeroed `Lora`, in place of any that it has. None removes them all."""
+    for projection, parts in projections(network):
+        adapted = {name: rows for name, rows in parts.items() if spec and spec.adapts(name)}
+        projection.lora = Lora(projection, adapted, spec) if spec and adapted else None
+
+
+@torch.no_grad()
+def initialise_lora(network: Network, seed: int) -> None:
+    """Start as PEFT does: A uniform within 1 / sqrt(inputs), and B zero. The CPU draws, so every device agrees."""
+    generator = torch.Generator().manual_seed(seed)
+    for lora in lora_modules(network):
+        bound = lora.a.shape[1] ** -0.5
+        lora.a.copy_(torch.empty(lora.a.shape).uniform_(-bound, bound, generator=generator))
+
+
+@torch.no_grad()
+def merge_lora(network: Network) -> None:
+    """Add the adapter into the weights. They must be float32: 16 bits can round half of a small update away."""
+    network.is_merged = True
+    for projection, _ in projections(network):
+        if isinstance(lora := projection.lora, Lora):
+            if projection.weight.dtype != torch.float32:
+                raise ValueError(f"LoRA is merged into float32 weights, not {projection.weight.dtype}")
+            projection.weight.addmm_(lora.blocks(), lora.a)
+            projection.lora = None
+
+
+def projections(network: Network) -> Iterator[tuple[Projection, dict[str, slice]]]:
+    """Yield each projection, with the checkpoint name and the output rows of each of its parts."""
+    for index, layer in enumerate(network.layers):
         for module in list(layer.modules()):
             if isinstance(module, Projection):
                 start, rows = 0, {}
                 for part, size in module.parts.items():
-                    rows[f"{model.layer_name(number)}.{part}"] = slice(start, start + size)
+                    rows[f"{network.layer_name(index)}.{part}"] = slice(start, start + size)
                     start += size
                 yield module, rows
 
 
-def adaptable(model: Network) -> list[str]:
-    """The checkpoint names of all the parts that LoRA can adapt."""
-    return [name for _, rows in projections(model) for name in rows]
+def adaptable(network: Network) -> list[str]:
+    """Return the checkpoint names of all the parts that LoRA can adapt."""
+    return [name for _, rows in projections(network) for name in rows]
 
 
-def inject_lora(model: Network, spec: LoraSpec | None) -> None:
-    """In place of any that the model has."""
-    for projection, rows in projections(model):
-        adapted = {name: own for name, own in rows.items() if spec and spec.adapts(name)}
-        projection.lora = Lora(projection, adapted, spec) if spec and adapted else None
-
-
-def lora_modules(model: nn.Module) -> list[Lora]:
-    return [module for module in model.modules() if isinstance(module, Lora)]
+def lora_modules(module: nn.Module) -> list[Lora]:
+    return [child for child in module.modules() if isinstance(child, Lora)]
 
 
 @contextmanager
-def adapter_cast_once(model: Network) -> Iterator[None]:
-    """The passes inside share one cast of the adapter to the model's type, so its weights must not change there."""
-    modules = lora_modules(model) if model.kernels.lora == "triton" else []
-    casts = cast_together([lora.low_rank() for lora in modules], model.head.dtype) if modules else []
+def adapter_cast_once(network: Network) -> Iterator[None]:
+    """Cast the float32 adapter to the network's dtype once for all passes in the block, in which it must not change."""
+    modules = lora_modules(network) if network.kernels.lora == "triton" else []
+    casts = cast_together([lora.weights() for lora in modules], network.head.dtype) if modules else []
     for lora, cast in zip(modules, casts, strict=True):
         lora.cast = cast
     try:
@@ -111,35 +137,14 @@ def adapter_cast_once(model: Network) -> Iterator[None]:
 
 
 @contextmanager
-def lora_dropout(model: Network, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
-    """For one forward pass and its backward, which may run layers again. Each `place` in a run has other masks."""
-    modules = lora_modules(model) if probability else []
-    seeds = np.random.SeedSequence(seed, spawn_key=place).generate_state(len(modules), np.uint64) >> np.uint64(1)
-    for lora, own in zip(modules, seeds.tolist(), strict=True):
-        lora.dropout = Dropout(probability, torch.tensor(own, device="cpu"))
+def lora_dropout(network: Network, probability: float, seed: int, pass_id: tuple[int, ...]) -> Iterator[None]:
+    """Apply dropout in one forward pass and its backward, which may rerun layers. Each `pass_id` has other masks."""
+    modules = lora_modules(network) if probability else []
+    seeds = np.random.SeedSequence(seed, spawn_key=pass_id).generate_state(len(modules), np.uint64) >> np.uint64(1)
+    for lora, module_seed in zip(modules, seeds.tolist(), strict=True):
+        lora.dropout = Dropout(probability, torch.tensor(module_seed, device="cpu"))
     try:
         yield
     finally:
         for lora in modules:
             lora.dropout = None
-
-
-@torch.no_grad()
-def initialise_lora(model: Network, seed: int) -> None:
-    """PEFT's start: A uniform within 1 / sqrt(inputs), B zero. Drawn on the CPU, so that every device agrees."""
-    generator = torch.Generator().manual_seed(seed)
-    for lora in lora_modules(model):
-        bound = lora.a.shape[1] ** -0.5
-        lora.a.copy_(torch.empty(lora.a.shape).uniform_(-bound, bound, generator=generator))
-
-
-@torch.no_grad()
-def merge_lora(model: Network) -> None:
-    """Fold the adapter into the weights. They must be float32: 16 bits can round half of a small update away."""
-    model.is_merged = True
-    for projection, _ in projections(model):
-        if isinstance(lora := projection.lora, Lora):
-            if projection.weight.dtype != torch.float32:
-                raise ValueError(f"LoRA is merged into float32 weights, not {projection.weight.dtype}")
-            projection.weight.addmm_(lora.blocks(), lora.a)
-            projection.lora = None

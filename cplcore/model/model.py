@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from cpl_kernels._common.backends import Kernels
 from cplcore.corpus.corpus import Corpus, Data
 from cplcore.corpus.languages import require_two_languages
 from cplcore.corpus.reading import as_corpus
 from cplcore.defaults import ENCODER_DECODER_WINDOW
 from cplcore.method import Condition
 from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, read_adapter
-from cplcore.model.backends import KernelChoice, Use, choose_kernels, start_interpreter
+from cplcore.model.backends import KernelChoice, Workload, choose_kernels, start_interpreter
 from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.config import NetworkConfig
 from cplcore.model.families import ENCODER_DECODER_TYPES
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.lora import merge_lora
 from cplcore.model.metadata import METADATA_FILE
-from cplcore.model.network import Kernels, Network
+from cplcore.model.network import Network
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.chat_files import template_in
 from cplcore.prompts.tokens import ModelTokenizer
@@ -198,9 +199,9 @@ class Model:
 
     def check_kernels(self, trains_base: bool = False, label_smoothing: float = 0.0) -> KernelChoice:
         """Try the kernels, and agree on them. Every rank must call this, even one that will get no work."""
-        use = Use(self.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
+        workload = Workload(self.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
         with stopwatch.loading():
-            choice = self._choose_kernels(use)
+            choice = self._choose_kernels(workload)
         self.kernels = choice.kernels
         return choice
 

@@ -1,9 +1,9 @@
-"""What any kind of model offers: answers' log-probabilities through `PackedPass`, and generation through a `Cache`."""
+"""What a decoder and an encoder-decoder both offer: log-probabilities through `PackedPass`, and a `KVCache`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,34 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cpl_kernels import layers, linear_logprobs
-from cpl_kernels.layers import Backend, Listing
+from cpl_kernels._common.backends import Backend, Kernels
+from cpl_kernels.decode import SlotTable
+from cpl_kernels.layers.lora import LoraProjection
 from cplcore.model.config import NetworkConfig
 from cplcore.model.packing import Completion, PackedBatch
-from cplcore.prompts.tokens import Tokens
 
-Rows = NDArray[np.int64]
+# (layer index, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Slots = NDArray[np.int64]  # indices into a KV cache
 
-
-class Kernels(NamedTuple):
-    """The backend of each kernel."""
-
-    attention: Backend = "auto"
-    norm: Backend = "auto"
-    rope: Backend = "auto"
-    swiglu: Backend = "auto"
-    lora: Backend = "auto"
-    head: Backend = "auto"
-    pairs: Backend = "auto"
-    decode: Backend = "auto"
-    sampler: Backend = "auto"
-
-    @classmethod
-    def all_on(cls, backend: Backend) -> "Kernels":
-        return cls._make([backend] * len(cls._fields))
-
-
-# Under torch.compile these run as PyTorch, which the compiler fuses in its own way.
-COMPILED_AWAY: dict[str, Backend] = {"norm": "torch", "rope": "torch", "swiglu": "torch", "lora": "torch"}
+# Under torch.compile these kernels run as PyTorch, which the compiler fuses in its own way.
+COMPILED_AWAY = "norm", "rope", "swiglu", "lora"
 
 
 class Projection(nn.Linear):
@@ -48,30 +32,34 @@ class Projection(nn.Linear):
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__(inputs, sum(parts.values()), bias)
         self.parts = parts
-        self.lora: Any = None
+        self.lora: Any = None  # a `Lora`, which `inject_lora` puts here
         self.packed: Tensor | None = None  # stands for `weight` while a CPU decodes
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
         if self.lora is None:
             return layers.linear(x, self.weight if self.packed is None else self.packed, self.bias)
-        return layers.lora_linear(x, self.weight, self.bias, self.lora.low_rank(), backend)
+        return layers.lora_linear(x, self.weight, self.bias, self.lora.weights(), backend)
+
+    def with_lora(self) -> LoraProjection:
+        """Return all the weights, for a kernel that fuses this projection with another."""
+        return LoraProjection(self.weight, self.bias, self.lora.weights())
 
 
-class Cache(ABC):
-    """What a network keeps of the tokens that it has read, in a row for each. The caller hands out the rows."""
+class KVCache(ABC):
+    """What a network keeps of the tokens that it has read, in one slot for each. The caller allocates the slots."""
 
-    def __init__(self, model: "Network", rows: int) -> None:
-        # Not cleared, because only rows that were written are read.
-        depth, *row = model.config.cache_shape
-        self.layers = model.head.new_empty(depth, rows, *row).unbind()
+    def __init__(self, network: "Network", slots: int) -> None:
+        # Not cleared, because only slots that were written are read.
+        depth, *slot_shape = network.config.cache_shape
+        self.layers = network.head.new_empty(depth, slots, *slot_shape).unbind()
 
     @abstractmethod
-    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Rows]) -> None:
-        """Read each prompt into its rows."""
+    def prefill(self, prompts: Sequence[NDArray[np.int32]], slots: Sequence[Slots]) -> None:
+        """Read each prompt into its slots."""
 
     @abstractmethod
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
-        """Add a token to each lane. Returns their final hidden states."""
+    def step(self, tokens: Tensor, table: SlotTable) -> Tensor:
+        """Add a token to each sequence, and return their final hidden states."""
 
 
 class Network(nn.Module, ABC):
@@ -83,10 +71,10 @@ class Network(nn.Module, ABC):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         self.config, self.kernels = config, Kernels()
+        self.compiled = self.activation_checkpointing = False
+        self.dropout = 0.0  # set by `network_dropout`
         self.is_merged = False  # whether an adapter has been added into the base weights
         self.inference_adapter: object = None  # the adapter that is in the network, unchanged by any training
-        self.compiled = self.activation_checkpointing = False
-        self.dropout = 0.0  # only inside `network_dropout`
 
     @classmethod
     def empty(cls, config: NetworkConfig, dtype: torch.dtype = torch.float32) -> Self:
@@ -96,7 +84,7 @@ class Network(nn.Module, ABC):
 
     @property
     def head(self) -> Tensor:
-        """[vocabulary, hidden]"""
+        """The output projection [vocabulary, hidden]."""
         return self.embedding if self.untied_head is None else self.untied_head
 
     @property
@@ -104,65 +92,66 @@ class Network(nn.Module, ABC):
         return None
 
     @abstractmethod
-    def layer_name(self, number: int) -> str:
-        """In a checkpoint."""
+    def layer_name(self, index: int) -> str:
+        """Return a layer's name in a checkpoint."""
 
     @abstractmethod
     def checkpoint_layout(self) -> Iterator[tuple[Tensor, dict[str, int]]]:
-        """Each base weight, with the names and row counts of the checkpoint tensors that are stacked in it."""
+        """Yield each base weight, with the names and row counts of the checkpoint tensors that are stacked in it."""
 
     @abstractmethod
-    def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch: ...
+    def pack(self, completions: Sequence[Completion], device: torch.device) -> PackedBatch:
+        """Lay completions out for one forward pass."""
 
     @abstractmethod
     def scored_hidden_states(self, batch: Any) -> Tensor:
-        """The final hidden states of the `rows` of a batch from `pack`."""
+        """Return the final hidden states of the `rows` of a batch from `pack`."""
 
     @abstractmethod
-    def new_cache(self, rows: int) -> Cache: ...
+    def new_cache(self, slots: int) -> KVCache: ...
 
     @abstractmethod
     def useful_flops(self, batch: Any) -> int:
-        """What MFU counts of a batch's forward and backward pass: no masked scores, zeros or recomputation."""
+        """Count a batch's forward and backward FLOPs for MFU: without masked scores, zeros or recomputation."""
 
     @abstractmethod
     def activations(self, lora_dropout: float) -> int:
-        """Numbers for one packed token: what backward keeps, and two layers' worth that come and go meanwhile."""
+        """Count the numbers held for one packed token: what backward keeps, and two layers' worth of temporaries."""
 
 
 @contextmanager
-def network_dropout(model: Network, probability: float, seed: int, place: tuple[int, ...]) -> Iterator[None]:
-    """For one forward pass and its backward. Each `place` in a run has other masks, and the caller's draws stay."""
-    device = model.head.device
+def network_dropout(network: Network, probability: float, seed: int, pass_id: tuple[int, ...]) -> Iterator[None]:
+    """Apply dropout in one forward pass and its backward. Each `pass_id` has other masks; the caller's RNG is kept."""
+    device = network.head.device
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(probability)):
         if probability:
-            torch.manual_seed(int(np.random.SeedSequence([seed, *place]).generate_state(1, np.uint64)[0]))
-        model.dropout = probability
+            torch.manual_seed(int(np.random.SeedSequence([seed, *pass_id]).generate_state(1, np.uint64)[0]))
+        network.dropout = probability
         try:
             yield
         finally:
-            model.dropout = 0.0
+            network.dropout = 0.0
 
 
 class PackedPass(nn.Module):
-    """A network with its fused head. As one module, so that FSDP gathers the head while it is in use."""
+    """A network with its fused head. They are one module, so that FSDP gathers the head while it is in use."""
 
-    def __init__(self, model: Network, label_smoothing: float = 0.0) -> None:
+    def __init__(self, network: Network, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.model, self.label_smoothing = model, label_smoothing
+        self.network, self.label_smoothing = network, label_smoothing
 
     def forward(self, batch: PackedBatch) -> Tensor:
-        """[completions, longest answer] float32: each answer token's log-probability, then zeros."""
-        model = self.model
+        """Return each answer token's log-probability, as float32 [completions, longest answer], padded with zeros."""
+        network, indices = self.network, batch.prediction_indices
         logprobs = linear_logprobs(
-            model.scored_hidden_states(batch),
-            model.head,
+            network.scored_hidden_states(batch),
+            network.head,
             batch.targets,
-            bias=model.head_bias,
-            temperature=1 / model.config.logit_scale,
-            softcap=model.config.final_logit_softcapping,
+            bias=network.head_bias,
+            temperature=1 / network.config.logit_scale,
+            softcap=network.config.final_logit_softcapping,
             label_smoothing=self.label_smoothing,
-            backend=model.kernels.head,
+            backend=network.kernels.head,
         )
         # A copy, because FSDP hooks the output, and warns about a view.
-        return F.pad(logprobs, (0, 1)).gather(0, batch.terms.flatten()).view_as(batch.terms).clone()
+        return F.pad(logprobs, (0, 1)).gather(0, indices.flatten()).view_as(indices).clone()

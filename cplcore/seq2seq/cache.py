@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Listing
-from cplcore.model.network import Cache, Rows
+from cpl_kernels.decode import SlotTable
+from cplcore.model.network import KVCache, Slots
 from cplcore.prompts.tokens import Tokens
 from cplcore.runtime.devices import to_device
 from cplcore.seq2seq.batch import Fed, fed_sources
@@ -16,7 +16,7 @@ from cplcore.seq2seq.stacks import TwoStacks
 from cplcore.seq2seq.tokenizer import two_sides
 
 
-class TwoSidedCache(Cache):
+class TwoSidedCache(KVCache):
     """A prompt's rows are as its tokens: one that only stands for the source's length, the source, and the start."""
 
     def __init__(self, model: TwoStacks, rows: int) -> None:
@@ -24,12 +24,14 @@ class TwoSidedCache(Cache):
         self.model, self.like = model, self.layers[0]
         self._source_lengths = np.zeros(rows, np.int64)  # by a prompt's first row
 
-    def _decode(self, tokens: Tensor, positions: Rows, places: Rows, own: Sight, readers: Lines, read: Lines) -> Tensor:
+    def _decode(
+        self, tokens: Tensor, positions: Slots, places: Slots, own: Sight, readers: Lines, read: Lines
+    ) -> Tensor:
         device = self.like.device
         fed = Fed(tokens, to_device(positions, device), own, Sight.of(readers, read, self.like, positions))
         return self.model.decode_cached(fed, self.layers, to_device(places, device))
 
-    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Rows]) -> None:
+    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Slots]) -> None:
         model, device, (sources, starts) = self.model, self.like.device, zip(*map(two_sides, prompts), strict=True)
         fed, source_lines = fed_sources(sources, self.like)
         self._source_lengths[[own[0] for own in rows]] = source_lines.lengths
@@ -52,10 +54,10 @@ class TwoSidedCache(Cache):
                 source_lines.take(begun).through(source_rows),
             )
 
-    def step(self, tokens: Tensor, listing: Listing) -> Tensor:
+    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
         """The host lays the step out, so it waits for the device once in each."""
         firsts, shared, lane, lanes, newest = torch.stack(listing[1:6]).cpu().numpy()
-        listed = listing.rows[: int((firsts + shared + (newest - shared + 1) * lanes).max())].cpu().numpy()
+        listed = listing.slots[: int((firsts + shared + (newest - shared + 1) * lanes).max())].cpu().numpy()
         source_lengths = self._source_lengths[listed[firsts]]
         skipped = np.minimum(source_lengths + 1, shared)  # a query that only fills up a batch has no prompt
         positions = newest - skipped

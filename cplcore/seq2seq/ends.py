@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpl_kernels.layers import send
+from cpl_kernels.attention import send
 from cplcore.seq2seq.config import EncoderDecoderConfig, Stack
 from cplcore.seq2seq.sight import Sight
 from cplcore.seq2seq.sublayers import Surroundings, named_norm

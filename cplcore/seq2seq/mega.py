@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cplcore.model.network import Kernels, Projection
+from cpl_kernels._common.backends import Kernels
+from cplcore.model.network import Projection
 from cplcore.seq2seq.config import EncoderDecoderConfig, MegaSizes
 from cplcore.seq2seq.sight import Sight
 from cplcore.seq2seq.sublayers import ReadsSource, Sublayer, Surroundings

@@ -7,11 +7,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cplcore.model.network import Rows
 from cplcore.runtime.devices import to_device
+
+Rows = NDArray[np.int64]
 
 # The least share of a block's longest line that another has, and the most keys in it. A CPU's should stay in cache.
 _CPU_BLOCKS, _GPU_BLOCKS = (0.75, 2048), (0.5, 65_536)

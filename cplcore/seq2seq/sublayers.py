@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cplcore.model.network import Kernels, Projection
+from cpl_kernels._common.backends import Kernels
+from cplcore.model.network import Projection
 from cplcore.seq2seq.config import EncoderDecoderConfig, InnerDropout, Stack
 from cplcore.seq2seq.sight import Sight
 

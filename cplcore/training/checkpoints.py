@@ -71,7 +71,7 @@ class Checkpoints:
         return sorted(self.folder.glob("step-" + "[0-9]" * 8), reverse=True)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.trainer.packed_pass.model.named_parameters():
+        for name, weight in self.trainer.packed_pass.network.named_parameters():
             if weight.requires_grad:
                 yield name, weight.detach()
                 for moment in ("exp_avg", "exp_avg_sq"):

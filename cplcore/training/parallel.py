@@ -16,7 +16,7 @@ class Replicated:
 
     def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics: int) -> None:
         self.packed_pass, self.ranks = packed_pass, ranks
-        self.parameters = [weight for lora in lora_modules(packed_pass.model) for weight in (lora.a, lora.b)]
+        self.parameters = [weight for lora in lora_modules(packed_pass.network) for weight in (lora.a, lora.b)]
         sizes = [weight.numel() for weight in self.parameters]
         self._buffer = torch.zeros(sum(sizes) + statistics, device=ranks.device)
         *gradients, self._statistics = self._buffer.split([*sizes, statistics])
@@ -45,7 +45,7 @@ class Sharded:
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         packed_pass.requires_grad_(True)
-        for module in [*packed_pass.model.layers, packed_pass]:
+        for module in [*packed_pass.network.layers, packed_pass]:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         packed_pass.to_empty(device=ranks.device)
         self.packed_pass, self.ranks = packed_pass, ranks

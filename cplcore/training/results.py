@@ -99,7 +99,7 @@ class TrainedWeights:
         self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], plan: Plan, out: Path | None
     ) -> None:
         self.out = out
-        self.model, self.network, self.settings = model, trainer.packed_pass.model, trainer.settings
+        self.model, self.network, self.settings = model, trainer.packed_pass.network, trainer.settings
         from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
         base = model.open_weights().fingerprint if self.settings.lora_rank else None
         prompting = _prompting_to_record(model, from_corpus)

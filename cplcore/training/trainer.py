@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpl_kernels.layers import Backend
+from cpl_kernels._common.backends import Backend
 from cplcore.method import KINDS, LOSSES, PairLogprobs, PairLoss, step_weights
 from cplcore.model.costs import default_budget, footprint
 from cplcore.model.lora import adapter_cast_once, lora_dropout
@@ -156,7 +156,7 @@ class Trainer:
         self, parallel: DataParallel, dtype: torch.dtype, settings: TrainSettings, custom_loss: PairLoss | None
     ) -> None:
         self.parallel, self.settings = parallel, settings
-        self.packed_pass, self.network = parallel.packed_pass, parallel.packed_pass.model
+        self.packed_pass, self.network = parallel.packed_pass, parallel.packed_pass.network
         self.ranks, self.device = parallel.ranks, parallel.ranks.device
         self.pair_loss = (custom_loss or LOSSES[settings.loss].function) if settings.on_pairs else None
         self.reference: dict[str, float] | None = None  # DPO's log-probabilities, by `completion_key`

@@ -21,7 +21,7 @@ from tests.support.evaluation import lines_of, scores_in
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.threaded_ranks import on_ranks
 from tests.support.tiny_models import DEMO, SMOLLM, write_tiny_model
-from tests.triton_on_a_cpu import INTERPRETED
+from tests.support.triton_on_a_cpu import INTERPRETED
 
 OPTIONS = {"src_lang": "en", "tgt_lang": "fr", "device": "cpu"}
 

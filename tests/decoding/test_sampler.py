@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from cplcore.decoding.sampler import GREEDY, NOT_FINITE, Sampler, Sampling, _floors, draw
-from tests.triton_on_a_cpu import ON_A_CPU
+from tests.support.triton_on_a_cpu import ON_A_CPU
 
 pytestmark = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=ON_A_CPU)])
 

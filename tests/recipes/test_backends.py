@@ -10,7 +10,7 @@ from tests.support.commands import finish, read_jsonl, shared, start, write_json
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO, SMOLLM
 from tests.support.training import assert_equal_to_rounding, assert_identical, figures, signal_during
-from tests.triton_on_a_cpu import INTERPRETED, ON_A_CPU, SIMULATED, SIMULATED_SM
+from tests.support.triton_on_a_cpu import INTERPRETED, ON_A_CPU, SIMULATED, SIMULATED_SM
 
 
 def news(count=9):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cpl_kernels._dropout import draw_masks
+from cpl_kernels.layers.lora import draw_masks
 from cplcore import Model, train
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.lora import lora_dropout, lora_modules
@@ -17,15 +17,15 @@ from tests.support.commands import write_jsonl
 from tests.support.library import decoder_of, interrupted
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.support.training import assert_identical, weights
+from tests.support.triton_on_a_cpu import INTERPRETED
 from tests.training.test_objective import first_step
-from tests.triton_on_a_cpu import INTERPRETED
 
 PAIRS, P = example_pairs(2), 0.3
 
 
 def launch_with_masks(trainer, step):
     """Runs the step. For each of its passes, returns each target's mask [rows, inputs]."""
-    model, passes = trainer.packed_pass.model, []
+    model, passes = trainer.packed_pass.network, []
 
     def note(_, inputs):
         passes.append({})
@@ -59,7 +59,7 @@ class MaskedOracle(Oracle):
         if len(packed) == len(self.packed.tree.tokens):
             mask[:-1] = packed[path]
         else:  # past the last attention, there is a row for each token that is predicted
-            mask[-1 - self.answer : -1] = packed[self.packed.terms[self.number, : self.answer].cpu()]
+            mask[-1 - self.answer : -1] = packed[self.packed.prediction_indices[self.number, : self.answer].cpu()]
         return mask
 
 
@@ -87,7 +87,7 @@ def test_gradients_equal_pefts_under_the_same_masks(tiny, tmp_path, targets, opt
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
     for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
-    ours = dict(peft_tensors(trainer.packed_pass.model))
+    ours = dict(peft_tensors(trainer.packed_pass.network))
     assert line["loss"] == pytest.approx(loss.item(), rel=2e-6) and ours.keys() == expected.keys()
     for name, gradient in expected.items():
         assert (ours[name].cpu() - gradient).norm() < 2e-5 * gradient.norm(), name

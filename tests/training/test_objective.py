@@ -16,7 +16,7 @@ from tests.support.commands import finish, read_jsonl, shared, start, write_json
 from tests.support.library import groups_of
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.support.tiny_models import DEMO, SMOLLM
-from tests.triton_on_a_cpu import INTERPRETED, ON_A_CPU
+from tests.support.triton_on_a_cpu import INTERPRETED, ON_A_CPU
 
 PAIRS = example_pairs(4)
 PLACES = [
@@ -51,7 +51,7 @@ def assert_step_matches(model, tmp_path, expected_loss, device="cpu", tolerance=
     expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
     for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
-    ours = dict(peft_tensors(trainer.packed_pass.model))
+    ours = dict(peft_tensors(trainer.packed_pass.network))
     assert figures["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
     assert ours.keys() == expected.keys()
     for name, gradient in expected.items():
@@ -139,7 +139,7 @@ def test_every_gradient_of_full_fine_tuning(tiny, tmp_path, family, backend):
     with join_ranks("cpu", sharded=True) as ranks:
         trainer, step = first_step(tiny(family), None, ranks, data, objective="cpl", **settings)
         trainer.launch(step, lr=0.0)
-        for weight, parts in trainer.packed_pass.model.checkpoint_layout():
+        for weight, parts in trainer.packed_pass.network.checkpoint_layout():
             expected = torch.cat([oracle.model.get_parameter(name).grad for name in parts])
             assert (full_tensor(weight.grad) - expected).norm() < 2e-5 * expected.norm(), parts
 
@@ -159,7 +159,7 @@ def test_the_fused_layers_under_checkpointing_and_in_several_passes(tiny, tmp_pa
 
 
 def test_products_through_onednn_give_the_same_step(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("cpl_kernels._cpu_products.prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("cpl_kernels._common.matmul.prefers_onednn", torch.backends.mkldnn.is_available)
     assert_step_matches(tiny("qwen2"), tmp_path, lambda oracle: oracle.step_loss(PAIRS))
 
 
