@@ -7,7 +7,7 @@ setup(
     # kernels/ must not become a package: it would shadow Hugging Face's `kernels`.
     package_dir={"cplcore": "cplcore", "cpl_kernels": "kernels/cpl_kernels"},
     package_data={
-        "cplcore": ["py.typed", "recipes/shipped/*", "evaluation/report/templates/*"],
+        "cplcore": ["py.typed", "recipes/shipped/*", "evaluation/templates/*"],
         "cpl_kernels": ["py.typed"],
     },
 )

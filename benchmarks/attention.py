@@ -1,10 +1,11 @@
-"""Time tree attention on one step's tree, forward and backward, beside SDPA and flex_attention."""
+"""How fast is tree attention? Time one layer on one step's tree, forward and backward, beside SDPA and flex_attention.
 
-import argparse
-import statistics
+python -m benchmarks.attention
+"""
+
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -13,11 +14,9 @@ from tabulate import tabulate
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks import harness, models
-from benchmarks.training import workload
+from benchmarks.support import harness, models, workload
 from cpl_kernels import tree_attention
 from cpl_kernels.attention import Tree
-from cplcore.model.packing import pack
 from cplcore.runtime.devices import pick_dtype
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -29,7 +28,7 @@ def _heads_first(attend: Callable[..., Tensor], **options: Any) -> Attention:
 
 
 def dense_sdpa(tree: Tree) -> Attention:
-    """One N x N mask. CUDA's kernel for masks has no grouped heads, so keys and values are repeated."""
+    """Attend with one N x N mask. CUDA's kernel for masks has no grouped heads, so keys and values are repeated."""
     rows = torch.arange(len(tree.tokens), device=tree.tokens.device)
     attend = _heads_first(
         F.scaled_dot_product_attention, attn_mask=(rows <= rows[:, None]) & (rows[:, None] < tree.ends)
@@ -38,7 +37,7 @@ def dense_sdpa(tree: Tree) -> Attention:
 
 
 def causal_sdpa(tree: Tree) -> Attention:
-    """Each sequence on its own in a padded batch, which lets SDPA use FlashAttention."""
+    """Attend to each sequence separately in a padded batch, which lets SDPA use FlashAttention."""
     paths = pad_sequence(tree.paths, batch_first=True)
     sequence = torch.searchsorted(paths.new_tensor(tree.lengths).cumsum(0), tree.path_starts, right=True)
 
@@ -66,21 +65,21 @@ CONTENDERS: dict[str, Callable[[Tree], Attention]] = {
 }
 
 
-def _both_ways(attend: Attention, inputs: list[Tensor]) -> list[Tensor]:
-    *qkv, upstream = inputs
+def _forward_backward(attend: Attention, inputs: list[Tensor]) -> list[Tensor]:
+    *qkv, grad_output = inputs
     leaves = [x.detach().requires_grad_() for x in qkv]
     out = attend(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad_output)]
 
 
 def measure(tree: Tree, inputs: list[Tensor], repeats: int) -> dict[str, dict[str, Any]]:
-    device, exact = inputs[0].device, _both_ways(dense_sdpa(tree), [x.double() for x in inputs])
+    device, exact = inputs[0].device, _forward_backward(dense_sdpa(tree), [x.double() for x in inputs])
     runs, rows = {}, dict[str, dict[str, Any]]()
     for name, build in CONTENDERS.items():
         try:
-            run = partial(_both_ways, build(tree), inputs)
-            errors = [float((got - wanted).norm() / wanted.norm()) for got, wanted in zip(run(), exact, strict=True)]
-        except Exception as error:
+            run = partial(_forward_backward, build(tree), inputs)
+            errors = [float((a - b).norm() / b.norm()) for a, b in zip(run(), exact, strict=True)]
+        except Exception as error:  # a peer may not support this device or dtype
             if name == OURS:
                 raise
             rows[name] = {"skipped": f"{type(error).__name__}: {error}".splitlines()[0]}
@@ -88,30 +87,28 @@ def measure(tree: Tree, inputs: list[Tensor], repeats: int) -> dict[str, dict[st
             runs[name], rows[name] = run, {"largest_error": max(errors)}
     samples = harness.time_side_by_side(runs, device, repeats, calls=20 if device.type == "cuda" else 1)
     for name, seconds in samples.items():
-        median = statistics.median(seconds)
-        rows[name] |= {"ms": 1e3 * median, "times_ours": median / statistics.median(samples[OURS]), "samples": seconds}
+        times_ours = harness.speedup(samples, OURS, over=name)
+        rows[name] |= {"ms": 1e3 * median(seconds), "times_ours": times_ours, "samples": seconds}
     return rows
 
 
 def main() -> None:
-    device = harness.default_device()
-    parser = argparse.ArgumentParser(description=__doc__)
+    device, parser = harness.default_device(), harness.make_parser(__doc__, "runs/benchmarks/attention.json")
     add = parser.add_argument
     add("--model", default="Qwen3-8B", choices=models.SHAPES, help="whose heads to take (%(default)s)")
     workload.add_arguments(parser)
     add("--repeats", type=int, default=5)
-    add("--out", type=Path, default="runs/benchmarks/attention.json")
     arguments = parser.parse_args()
     config, dtype = models.shape_config(models.SHAPES[arguments.model]), pick_dtype("auto", device)
-    everything = workload.from_arguments(arguments, arguments.model, config.vocab_size)
-    groups = workload.typical_slice(everything, arguments.batch_size)
-    tree = pack(completion for group in groups for completion in group.completions).to(device)
+    groups = workload.typical_slice(workload.from_arguments(arguments, config.vocab_size), arguments.batch_size)
+    tree = workload.packed_tree(groups).to(device)
     torch.manual_seed(0)
-    heads = config.num_attention_heads, *[config.num_key_value_heads] * 2, config.num_attention_heads
+    query_heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    heads = query_heads, kv_heads, kv_heads, query_heads  # of q, k, v and the output's gradient
     inputs = [torch.randn(len(tree.tokens), count, config.head_dim, device=device, dtype=dtype) for count in heads]
     rows = measure(tree, inputs, arguments.repeats)
     about = {"model": arguments.model, "dtype": str(dtype), "packed_tokens": len(tree.tokens)}
-    harness.write_json(arguments.out, harness.describe_machine(device) | about | {"contenders": rows})
+    harness.write_result(arguments.out, harness.describe_machine(device) | about | {"contenders": rows})
     columns = ["ms", "times_ours", "largest_error", "skipped"]
     print(tabulate([[name, *map(row.get, columns)] for name, row in rows.items()], ["", *columns], floatfmt=".3g"))
 

@@ -1,6 +1,8 @@
-"""Time and memory of `cpl corpus` on a generated, gzipped file in News Commentary's layout, at two sizes."""
+"""How fast is a corpus read, and in how much memory? Run `cpl corpus` on a generated, gzipped file at two sizes.
 
-import argparse
+python -m benchmarks.corpus
+"""
+
 import gzip
 import os
 import random
@@ -10,49 +12,54 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import torch
+from benchmarks.support import harness
+from cplcore import cli
 
-from benchmarks.harness import describe_machine, peak_extra_bytes, write_json
-from cplcore.cli.options import CorpusOptions
-from cplcore.recipes.pipeline import run
-
-CPU = torch.device("cpu")
-DOCUMENT_LINES = 40  # the last one parts it from the next
+DOCUMENT_LINES = 40  # with the blank one that ends the document
+BLOCK_DOCUMENTS = 100  # the file repeats one block
 
 
 def write_corpus(path: Path, lines: int) -> int:
-    """Return the unpacked size. Each side of a row has 22 random words."""
-    chance = random.Random(0)
-    words = ["".join(chance.choices("aeiouäbdfghklmnrst", k=chance.randint(2, 9))) for _ in range(5000)]
+    """Write rows of 22 random words a side, in News Commentary's layout. Return the unpacked size."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("aeiouäbdfghklmnrst", k=rng.randint(2, 9))) for _ in range(5000)]
 
-    def side() -> str:
-        return " ".join(chance.choices(words, k=22))
+    def sentence() -> str:
+        return " ".join(rng.choices(words, k=22))
 
-    block = "".join("".join(f"{side()}\t{side()}\n" for _ in range(DOCUMENT_LINES - 1)) + "\t\n" for _ in range(100))
-    copies = lines // (100 * DOCUMENT_LINES)
+    def document() -> str:
+        return "".join(f"{sentence()}\t{sentence()}\n" for _ in range(DOCUMENT_LINES - 1)) + "\t\n"
+
+    block = "".join(document() for _ in range(BLOCK_DOCUMENTS))
+    copies = lines // (BLOCK_DOCUMENTS * DOCUMENT_LINES)
     path.write_bytes(gzip.compress(block.encode()) * copies)
     return len(block.encode()) * copies
 
 
+def run_command(path: Path) -> None:
+    if cli.main(["corpus", str(path), "--src-lang", "en", "--tgt-lang", "de"]):
+        raise SystemExit("cpl corpus failed")
+
+
 def measure(path: Path, lines: int) -> dict[str, Any]:
     size = write_corpus(path, lines)
-    options = CorpusOptions(data=[str(path)], src_lang="en", tgt_lang="de")
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    with open(os.devnull, "w") as devnull, redirect_stdout(devnull):
         start, cpu_start = time.perf_counter(), time.process_time()
-        extra = peak_extra_bytes(lambda: run(options), CPU)
+        extra = harness.peak_extra_bytes(lambda: run_command(path), harness.CPU)
         times = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     return {"lines": lines, "unpacked_bytes": size, **times, "peak_extra_bytes": extra}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.make_parser(__doc__, "runs/benchmarks/corpus.json")
     parser.add_argument("--lines", type=int, nargs="+", default=[400_000, 4_000_000])
-    parser.add_argument("--out", type=Path, default="runs/benchmarks/corpus.json")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        runs = [measure(Path(folder) / "generated.de-en.tsv.gz", lines) for lines in arguments.lines]
+        path = Path(folder) / "generated.de-en.tsv.gz"
+        measure(path, BLOCK_DOCUMENTS * DOCUMENT_LINES)  # a warm-up, so that the command's imports do not count
+        runs = [measure(path, lines) for lines in arguments.lines]
     print(*runs, sep="\n")
-    write_json(arguments.out, describe_machine(CPU) | {"runs": runs})
+    harness.write_result(arguments.out, harness.describe_machine(harness.CPU) | {"runs": runs})
 
 
 if __name__ == "__main__":

@@ -1,25 +1,24 @@
-"""Count a training step's launches, bytes and attention scores. Needs no GPU."""
+"""What work does a GPU do in a training step? Count its launches, bytes and attention scores, without a GPU.
 
-import argparse
+python -m benchmarks.counts
+"""
+
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import harness, models
-from benchmarks.counting import Count, counting
-from benchmarks.training import workload
-from benchmarks.training.ours import LORA, make_trainer
+from benchmarks.support import harness, models, workload
+from benchmarks.support.counting import Count, counting
+from benchmarks.support.steps import LORA, make_trainer
 from cpl_kernels._common.backends import Kernels
 from cpl_kernels.attention import Tree
 from cplcore.model.config import DecoderConfig
-from cplcore.model.costs import MOST_TOKENS
+from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
-from cplcore.model.packing import pack
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.examples import Group
 
@@ -33,31 +32,27 @@ def meta_model(config: DecoderConfig) -> Decoder:
     return model
 
 
-def _base_weights(model: Decoder) -> list[torch.Tensor]:
-    return [weight for weight, _ in model.checkpoint_layout()]
-
-
 def count_step(model: Decoder, groups: list[Group]) -> Count:
-    """The second step, from packing to the update: the first also allocates the optimizer's state.
+    """Count the second step, from packing to the update: the first also allocates the optimizer's state.
 
     A meta tensor has no values, so this also shows that the host reads none in a step.
     """
-    trainer = make_trainer(model, Ranks("meta"), MOST_TOKENS)
+    trainer = make_trainer(model, Ranks("meta"), MAX_MICRO_BATCH_TOKENS)
     for _ in range(2):
-        with counting(_base_weights(model)) as count:
+        with counting(weight for weight, _ in model.checkpoint_layout()) as count:
             trainer.launch(trainer.prepare(groups), lr=0.0)
     return count
 
 
 def query_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int]:
-    """The scores that each program of one key head computes, by the bounds of its loop over keys."""
+    """Count the scores that each Triton program of one key head computes, by the bounds of its loop over keys."""
     rows = len(tree.tokens)
     tiles = [(q // group, min((q + queries - 1) // group, rows - 1)) for q in range(0, rows * group, queries)]
     return [-(-(int(tree.positions[first]) + last - first + 1) // keys) * queries * keys for first, last in tiles]
 
 
 def key_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int]:
-    """The same for the key gradient, which loops over queries. A program that finds no keys counts, with 0."""
+    """Count the same for the key gradient, which loops over queries. A program that finds no keys gives 0."""
     from cpl_kernels.attention.triton_kernels import Spans
 
     rows, (span, later, slots) = len(tree.tokens), Spans.from_positions(tree.positions)
@@ -71,7 +66,7 @@ def key_tile_scores(tree: Tree, group: int, queries: int, keys: int) -> list[int
 
 
 def scores_by_program(tree: Tree, config: DecoderConfig) -> dict[str, list[list[int]]]:
-    """For each attention kernel, at each of the tile sizes that a GPU may choose."""
+    """Count the scores of each attention kernel's programs, at each of the tile sizes that a GPU may choose."""
     from cpl_kernels.attention import triton_kernels as attention
 
     group = config.num_attention_heads // config.num_key_value_heads
@@ -90,39 +85,37 @@ def scores_by_program(tree: Tree, config: DecoderConfig) -> dict[str, list[list[
 
 
 def measure(config: DecoderConfig, groups: list[Group]) -> dict[str, Any]:
-    longer = replace(config, num_hidden_layers=config.num_hidden_layers + 1)
-    step, longer_step = (count_step(meta_model(own), groups) for own in (config, longer))
-    tree = pack(completion for group in groups for completion in group.completions)
+    step = count_step(meta_model(config), groups)
+    deeper_step = count_step(meta_model(replace(config, num_hidden_layers=config.num_hidden_layers + 1)), groups)
+    tree = workload.packed_tree(groups)
     visible = config.num_attention_heads // config.num_key_value_heads * int((tree.positions + 1).sum())
     scores = scores_by_program(tree, config)
-    ratios = {kernel: [sum(own) / visible for own in choices] for kernel, choices in scores.items()}
+    ratios = {kernel: [sum(programs) / visible for programs in choices] for kernel, choices in scores.items()}
     return {
         "packed_tokens": len(tree.tokens),
         "launches": step.launches.total(),
-        "launches_a_layer": longer_step.launches.total() - step.launches.total(),
+        "launches_a_layer": deeper_step.launches.total() - step.launches.total(),
         "gb_outside_base_products": step.outside_base_products / 1e9,
         "gb_kept_for_backward": sum(step.kept.values()) / 1e9,
         "gb_allocated_at_peak": step.peak / 1e9,
         "most_scores_over_visible": max(map(max, ratios.values())),
-        "key_gradient_most_work_over_mean": max(max(own) / fmean(own) for own in scores["key_gradient"]),
+        "key_gradient_most_work_over_mean": max(max(work) / fmean(work) for work in scores["key_gradient"]),
         "scores_over_visible": ratios,
         "by_cause": {cause: {"launches": step.launches[cause], "gb": n / 1e9} for cause, n in step.moved.most_common()},
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--model", default="Qwen3-8B", choices=models.SHAPES)
+    parser = harness.make_parser(__doc__, "runs/benchmarks/counts.json")
+    parser.add_argument("--model", default="Qwen3-8B", choices=models.SHAPES)
     workload.add_arguments(parser)
-    add("--out", type=Path, default="runs/benchmarks/counts.json")
     arguments = parser.parse_args()
     config = models.shape_config(models.SHAPES[arguments.model])
-    everything = workload.from_arguments(arguments, arguments.model, config.vocab_size)
-    result = measure(config, workload.typical_slice(everything, arguments.batch_size))
+    groups = workload.typical_slice(workload.from_arguments(arguments, config.vocab_size), arguments.batch_size)
+    result = measure(config, groups)
     about = {"model": arguments.model, "pairs_file": arguments.pairs and arguments.pairs.name}
-    harness.write_json(arguments.out, {"versions": harness.describe_machine(META)["versions"]} | about | result)
-    rows = [[cause, *figures.values()] for cause, figures in result.pop("by_cause").items()]
+    harness.write_result(arguments.out, {"versions": harness.describe_machine(META)["versions"]} | about | result)
+    rows = [[cause, *totals.values()] for cause, totals in result.pop("by_cause").items()]
     print(tabulate(rows, ["cause", "launches", "GB moved"], floatfmt=".1f"), end="\n\n")
     print(*(f"{name}: {value:.4g}" for name, value in result.items() if not isinstance(value, dict)), sep="\n")
 

@@ -1,19 +1,19 @@
-"""A training step of each family, side by side with a Llama of the same sizes."""
+"""Do other model families train as fast as Llama? Time and count a step of each, beside a Llama of the same sizes.
 
-import argparse
-from pathlib import Path
+python -m benchmarks.families
+"""
+
 from statistics import median
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import counts, harness, models
-from benchmarks.training import workload
-from benchmarks.training.ours import LORA, make_trainer, our_step
+from benchmarks import counts
+from benchmarks.support import harness, models, workload
+from benchmarks.support.steps import add_lora, make_trainer, our_step
 from cplcore.model.backends import Workload, choose_kernels
-from cplcore.model.costs import MOST_TOKENS
-from cplcore.model.lora import initialise_lora, inject_lora
+from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS
 from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.ranks import Ranks
 
@@ -35,47 +35,46 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def with_its_llama(shape: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the family's config and the Llama's, under their keys in the result."""
     return {"own": shape, "llama": shape | {"model_type": "llama"}}
 
 
 def shrunk(shape: dict[str, Any], times: int) -> dict[str, Any]:
-    """Two layers, one of each kind, and `times` narrower. The head keeps its share of the products."""
+    """Return a config that is `times` narrower, with one layer of each type. The head keeps its share of the work."""
     narrow = {key: max(1, shape[key] // times) for key in _SIZES[2:-1]}
-    vocabulary = 2 * shape["vocab_size"] // shape["num_hidden_layers"] // times // 64 * 64
+    vocab_size = 2 * shape["vocab_size"] // shape["num_hidden_layers"] // times // 64 * 64
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    return shape | narrow | layers | {"vocab_size": vocabulary}
+    return shape | narrow | layers | {"vocab_size": vocab_size}
 
 
-def timed(shape: dict[str, Any], ranks: Ranks, pairs: int, repeats: int) -> dict[str, Any]:
+def time_steps(shape: dict[str, Any], ranks: Ranks, pairs: int, repeats: int) -> dict[str, Any]:
     groups = workload.typical_slice(workload.built_in(500, shape["vocab_size"]), pairs)
     dtype, steps, flops = pick_dtype("auto", ranks.device), {}, {}
-    for name, own in with_its_llama(shape).items():
-        model = models.random_model(own, ranks.device, dtype)
+    for name, config in with_its_llama(shape).items():
+        model = models.random_model(config, ranks.device, dtype)
         model.kernels = choose_kernels("auto", Workload(model.config, dtype), ranks).kernels
-        inject_lora(model, LORA)
-        initialise_lora(model, 0)
-        trainer = make_trainer(model, ranks, MOST_TOKENS)
+        add_lora(model)
+        trainer = make_trainer(model, ranks, MAX_MICRO_BATCH_TOKENS)
         flops[name] = sum(model.useful_flops(batch.packed) for batch in trainer.prepare(groups).batches)
         steps[name] = our_step(trainer, groups)
-        steps[name]()
+        steps[name]()  # the warm-up
     seconds = harness.time_side_by_side(steps, ranks.device, repeats)
-    rates = {name: [flops[name] / own / 1e9 for own in seconds[name]] for name in steps}
-    ratios = [own / llama for own, llama in zip(rates["own"], rates["llama"], strict=True)]
-    gflops = {name: median(own) for name, own in rates.items()}
+    rates = {name: [flops[name] / duration / 1e9 for duration in seconds[name]] for name in steps}
+    ratios = [family / llama for family, llama in zip(*rates.values(), strict=True)]
     return {
         "tokens": sum(group.tokens for group in groups),
-        "gflops": gflops,
+        "gflops": {name: median(rates[name]) for name in steps},
         "ratio": median(ratios),
         "ratios": ratios,
     }
 
 
-def counted(shape: dict[str, Any]) -> dict[str, Any]:
-    """On the GPU's path, for the paper's 16 pairs."""
+def count_steps(shape: dict[str, Any]) -> dict[str, Any]:
+    """Count what a GPU does in a step of the paper's 16 pairs."""
     groups = workload.typical_slice(workload.built_in(500, shape["vocab_size"]), 16)
     steps = {
-        name: counts.count_step(counts.meta_model(models.shape_config(own)), groups)
-        for name, own in with_its_llama(shape).items()
+        name: counts.count_step(counts.meta_model(models.shape_config(config)), groups)
+        for name, config in with_its_llama(shape).items()
     }
     return {
         "launches": {name: step.launches.total() for name, step in steps.items()},
@@ -84,25 +83,22 @@ def counted(shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    device, parser = harness.default_device(), argparse.ArgumentParser(description=__doc__)
+    device, parser = harness.default_device(), harness.make_parser(__doc__, "runs/benchmarks/families.json")
     add, on_cpu = parser.add_argument, device.type == "cpu"
     add("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    add("--shrink", type=int, default=2 * on_cpu, help="time two layers, this many times narrower; 0: the whole model")
+    add("--shrink", type=int, default=2 if on_cpu else 0, help="time two layers, this many times narrower; 0: all")
     add("--batch-size", type=int, default=4 if on_cpu else 16, help="pairs a step (%(default)s)")
     add("--repeats", type=int, default=7)
-    add("--out", type=Path, default="runs/benchmarks/families.json")
     arguments, results = parser.parse_args(), {}
     for name in arguments.models:
         shape = shrunk(MODELS[name], arguments.shrink) if arguments.shrink else MODELS[name]
-        results[name] = timed(shape, Ranks(device.type), arguments.batch_size, arguments.repeats) | counted(
-            MODELS[name]
-        )
+        timings = time_steps(shape, Ranks(device.type), arguments.batch_size, arguments.repeats)
+        results[name] = timings | count_steps(MODELS[name])
         torch.cuda.empty_cache()
-    harness.write_json(
-        arguments.out, harness.describe_machine(device) | {"shrink": arguments.shrink, "models": results}
-    )
+    machine = harness.describe_machine(device)
+    harness.write_result(arguments.out, machine | {"shrink": arguments.shrink, "models": results})
     paired = ("gflops", "launches", "gb_outside_base_products")
-    rows = [[name, own["ratio"], *(n for key in paired for n in own[key].values())] for name, own in results.items()]
+    rows = [[name, row["ratio"], *(n for key in paired for n in row[key].values())] for name, row in results.items()]
     headers = ["model", "of Llama's rate", "GFLOP/s", "Llama's", "GPU launches", "Llama's", "GB moved", "Llama's"]
     print(tabulate(rows, headers, floatfmt=["", ".2f", *[".0f"] * 6]))
 

@@ -1,6 +1,9 @@
-"""Run the GPU tests and short benchmarks, smallest first, offline and with nothing installed, into one result file."""
+"""Does CPL work on this GPU? Run the GPU tests and short benchmarks, smallest first and offline, into one result file.
 
-import argparse
+make gpu-check
+make gpu-check PARTS="first-use time-training"
+"""
+
 import contextlib
 import json
 import os
@@ -18,20 +21,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import harness
+from benchmarks.support import harness
 from cplcore.runtime.devices import pick_device
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import write_json
 
 ROOT = Path(__file__).resolve().parent.parent
-# Where `make peers` has run, the benchmarks take its environment, but for COMET's, which cannot live there.
+# If `make peers` has made this environment, the benchmarks run in it, except those that need COMET.
 PEERS = ROOT / ".venv-peers/bin/python"
 _OUTPUT_CHARACTERS = 20_000
-_MARK = "CPL_GPU_CHECK_PART"
+_MARK = "CPL_GPU_CHECK_PART"  # an environment variable that marks all processes of one part
 
 
 class Part(NamedTuple):
-    """Arguments to Python. A benchmark also gets `--out FILE`, where it writes its JSON."""
+    """The arguments to Python that run one part. A benchmark also gets `--out FILE`, where it writes its JSON."""
 
     command: str
     rehearsal: str  # the same for a CPU, with tiny shapes
@@ -39,15 +42,19 @@ class Part(NamedTuple):
 
 
 def _tests(selection: str, workers: int = 0) -> Part:
-    """Most of the kernel tests' time is compilation, which workers share. On a CPU, all tests skip."""
+    """Return a part that runs GPU tests, which all skip on a CPU. `workers` share the kernels' compilation."""
     command = f"-m pytest -m gpu -v --tb=short --continue-on-collection-errors {selection}"
-    return Part(command + f" --numprocesses {workers}" * bool(workers and find_spec("xdist")), command)
+    if workers and find_spec("xdist"):
+        return Part(f"{command} --numprocesses {workers}", command)
+    return Part(command, command)
 
 
 def _benchmark(module: str, arguments: str, tiny: str, every_gpu: bool = False) -> Part:
-    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={} " * every_gpu
-    command, rehearsal = (f"{launcher.format(ranks)}-m benchmarks.{module}" for ranks in ("gpu", 2))
-    return Part(f"{command} {arguments}", f"{rehearsal} {tiny}", is_benchmark=True)
+    command, rehearsal = f"-m benchmarks.{module} {arguments}", f"-m benchmarks.{module} {tiny}"
+    if every_gpu:
+        torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node"
+        command, rehearsal = f"{torchrun}=gpu {command}", f"{torchrun}=2 {rehearsal}"
+    return Part(command, rehearsal, is_benchmark=True)
 
 
 _TINY_STEP = "--model tiny --batch-size 4 --repeats 1"
@@ -56,7 +63,7 @@ PARTS = {
     "layers": _tests("tests/kernels/layers", workers=6),
     "attention": _tests("tests/kernels/attention", workers=6),
     "head": _tests("tests/kernels --ignore tests/kernels/layers --ignore tests/kernels/attention", 4),
-    "training": _tests("tests/training"),
+    "training": _tests("tests/test_method.py tests/training"),
     "families": _tests("tests/model/test_families.py", workers=6),
     "encoder-decoders": _tests("tests/seq2seq", workers=6),
     "decoding": _tests("tests/decoding tests/metrics"),
@@ -85,7 +92,7 @@ PARTS = {
 
 
 def _kill_marked(mark: str) -> None:
-    """By their environment: torchrun's workers, which would keep the GPU, are in no process group of ours."""
+    """Kill the processes that carry `mark`. torchrun's workers would keep the GPU, and leave our process group."""
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
             if f"{_MARK}={mark}".encode() in path.read_bytes():
@@ -126,7 +133,7 @@ def run_part(part: Part, seconds: float, rehearse: bool, result: Path) -> dict[s
 
 
 def run_parts(parts: Mapping[str, Part], seconds: float, device: torch.device, out: Path) -> bool:
-    """Run all `parts`, whichever fail. Each joins those of earlier calls in `out` as soon as it ends."""
+    """Run all `parts`, even if some fail. As each ends, add its record to those that `out` already holds."""
     machine, rehearse = harness.describe_machine(device), device.type != "cuda"
     records = json.loads(out.read_bytes()).get("parts", {}) if out.exists() else {}
     for name, part in parts.items():
@@ -143,12 +150,11 @@ def run_parts(parts: Mapping[str, Part], seconds: float, device: torch.device, o
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.make_parser(__doc__, "runs/gpu-check.json")
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     add("--seconds", type=float, default=540, help="the time limit of each part (%(default)s)")
     add("--rehearse", action="store_true", help="on a machine without a GPU: run the benchmarks at tiny sizes")
-    add("--out", type=Path, default="runs/gpu-check.json", help="the result file (%(default)s)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.parts if name not in PARTS]:
         parser.error(f"no part is named {unknown[0]}; choose from {', '.join(PARTS)}")

@@ -1,8 +1,12 @@
-"""What a mix of directions costs, beside the same sentences all labelled with one of them."""
+"""What does a mix of directions cost? Compare it with the same sentences, all labelled with one direction.
+
+python -m benchmarks.mix --data src.eng --ref ref.deu ref.spa --docs ids
+"""
 
 import argparse
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,7 +14,7 @@ from typing import Any
 from tabulate import tabulate
 
 import cplcore
-from benchmarks import harness
+from benchmarks.support import harness, models
 from benchmarks.window import prefill_tokens, sft_tokens
 from cplcore.corpus.corpus import Corpus
 from cplcore.method import CONDITIONS
@@ -19,11 +23,14 @@ from cplcore.training.data import load_groups
 
 
 def corpora(arguments: argparse.Namespace) -> dict[str, Corpus]:
-    """The documents take the references in turn: with all of them, one direction would only repeat its prompts."""
-    parts = [cplcore.read_corpus(arguments.data, ref=ref, docs=arguments.docs) for ref in arguments.ref]
-    turn = {doc: number % len(parts) for number, doc in enumerate(dict.fromkeys(own.doc for own in parts[0]))}
-    mix = parts[0].with_sentences(parts[turn[own.doc]][number] for number, own in enumerate(parts[0]))
-    return {"mix": mix, "one direction": mix.with_sentences(replace(own, direction=mix[0].direction) for own in mix)}
+    """Return the two corpora. Each document has one target language, so that neither corpus repeats a prompt."""
+    by_language = [cplcore.read_corpus(arguments.data, ref=ref, docs=arguments.docs) for ref in arguments.ref]
+    first = by_language[0]
+    documents = dict.fromkeys(sentence.doc for sentence in first)
+    corpus_of = dict(zip(documents, cycle(by_language), strict=False))
+    mix = first.with_sentences(corpus_of[sentence.doc][number] for number, sentence in enumerate(first))
+    relabelled = mix.with_sentences(replace(sentence, direction=mix[0].direction) for sentence in mix)
+    return {"mix": mix, "one direction": relabelled}
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -31,18 +38,18 @@ def measure(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     prompter, device = model.prompter, model.ranks.device
     results: dict[str, dict[str, Any]] = {}
     for name, corpus in both.items():
-        prompts = model.tokenizer.encode_prompts([prompter.prompt(own, key) for own in corpus for key in CONDITIONS])
-        results[name] = sft_tokens([corpus], prompter, "sentences", 256, [1, 8], 4096)
-        results[name]["prefill"] = prefill_tokens(prompts, 4096)
+        prompts = [prompter.prompt(sentence, condition) for sentence in corpus for condition in CONDITIONS]
+        results[name] = sft_tokens([corpus], prompter, "sentences", batch_size=256, world_sizes=[1, 8], budget=4096)
+        results[name]["prefill"] = prefill_tokens(model.tokenizer.encode_prompts(prompts), budget=4096)
 
     def train(corpus: Corpus) -> None:
-        some = corpus[:: max(1, len(corpus) // arguments.sentences)][: arguments.sentences]
-        cplcore.train(model, some, objective="sft", max_steps=1)
+        spaced = corpus[:: max(1, len(corpus) // arguments.sentences)][: arguments.sentences]
+        cplcore.train(model, spaced, objective="sft", max_steps=1)
 
     def tokenise(corpus: Corpus) -> None:
         load_groups([corpus], TrainSettings.checked({"objective": "sft"}), prompter)
 
-    train(both["mix"][:1])
+    train(both["mix"][:1])  # the warm-up
     for label, work in {"seconds to tokenise all": tokenise, "seconds for a step": train}.items():
         runs = {name: partial(work, corpus) for name, corpus in both.items()}
         for name, seconds in harness.time_side_by_side(runs, device, arguments.repeats).items():
@@ -51,19 +58,19 @@ def measure(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.make_parser(__doc__, "runs/benchmarks/mix.json")
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a source file, named after its language")
     add("--ref", type=Path, nargs="+", required=True, help="its translations, each named after its language")
     add("--docs", type=Path, help="its document ids")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=models.SMALL_REAL_MODEL)
     add("--sentences", type=int, default=6, help="in the timed step")
     add("--repeats", type=int, default=3)
-    add("--out", type=Path, default="runs/benchmarks/mix.json")
     arguments = parser.parse_args()
-    mix, one = (results := measure(arguments)).values()
+    results = measure(arguments)
+    mix, one = results.values()
     print(tabulate([(key, mix[key], one[key], mix[key] / one[key]) for key in mix], ["", *results, "ratio"]))
-    harness.write_json(arguments.out, harness.describe_machine(harness.default_device()) | results)
+    harness.write_result(arguments.out, harness.describe_machine(harness.default_device()) | results)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""How the time and peak memory of `train` and `sample` grow at ten times the data.
+"""How do the time and peak memory of `cpl train` and `cpl sample` grow with ten times the data?
+
+    python -m benchmarks.scale --pairs PAIRS --candidates CANDIDATES
 
 The real commands run on a tiny random model with a real tokenizer, so that the data's share of the cost shows.
 """
 
-import argparse
-import json
 import os
 import shutil
 import statistics
@@ -17,15 +17,13 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
-from benchmarks import harness, models
+from benchmarks.support import harness, models
 from cplcore.model.hub import SMALL_FILES, local_folder
-from cplcore.runtime.files import json_line, write_lines
-from cplcore.runtime.text import read_json_object, read_lines
+from cplcore.runtime.files import json_line, write_json, write_lines
+from cplcore.runtime.text import read_json_object
 
-CPU = torch.device("cpu")
 _TEXTS = ("doc", "src", "ref", "chosen_prompt", "chosen", "rejected_prompt", "rejected")
 
 
@@ -34,14 +32,14 @@ def write_tiny_model(folder: Path) -> None:
     shape = models.SHAPES["tiny"] | {"vocab_size": read_json_object(base / "config.json")["vocab_size"]}
     models.write_random_model(folder, shape)
     # A candidate that is cut off is never chosen, so this model must stop soon.
-    harness.write_json(folder / "generation_config.json", {"eos_token_id": list(range(0, shape["vocab_size"], 6))})
+    write_json(folder / "generation_config.json", {"eos_token_id": list(range(0, shape["vocab_size"], 6))})
     for file in base.glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)
 
 
 def distinct_copies(path: Path, keys: set[str] | None = None) -> Iterator[str]:
-    """The file's rows without end, each round with other texts, so that no cache gains from the repetition."""
-    rows = [{k: v for k, v in json.loads(line).items() if not keys or k in keys} for line in read_lines(path)]
+    """Yield the file's rows without end, each round with other texts, so that no cache gains from the repetition."""
+    rows = [{k: v for k, v in row.items() if not keys or k in keys} for row in harness.read_jsonl(path)]
     for number in count():
         for row in rows:
             yield json_line({key: f"{value} {number}" if key in _TEXTS else value for key, value in row.items()})
@@ -58,18 +56,17 @@ def measure(command: str, data: Path, folder: Path) -> dict[str, Any]:
     row = {"file_mb": data.stat().st_size / 1e6, "seconds": time.perf_counter() - started}
     row["peak_mb"] = usage.ru_maxrss * 1024 / 1e6
     if (out / "metrics.jsonl").is_file():
-        steps = map(json.loads, read_lines(out / "metrics.jsonl"))
+        steps = harness.read_jsonl(out / "metrics.jsonl")
         row["tokens_per_second"] = statistics.median(step["tokens_per_second"] for step in steps)
     return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.make_parser(__doc__, "runs/benchmarks/scale.json")
     parser.add_argument("--pairs", type=Path, required=True, help="a pairs file, repeated to the sizes below")
     parser.add_argument("--candidates", type=Path, required=True, help="a candidates file, for its sentences")
     parser.add_argument("--pair-count", type=int, default=16_506, help="the smaller size (the paper's En-De)")
     parser.add_argument("--sentences", type=int, default=500, help="the smaller size")
-    parser.add_argument("--out", type=Path, default="runs/benchmarks/scale.json")
     arguments = parser.parse_args()
 
     train = "train --objective cpl --max-steps 5"
@@ -87,7 +84,7 @@ def main() -> None:
                 data = folder / f"{len(rows)}.jsonl"
                 write_lines(data, islice(distinct_copies(source, keys), lines))
                 rows.append({"command": command.split()[0], "lines": lines} | measure(command, data, folder))
-    harness.write_json(arguments.out, harness.describe_machine(CPU) | {"runs": rows})
+    harness.write_result(arguments.out, harness.describe_machine(harness.CPU) | {"runs": rows})
     print(tabulate(rows, "keys", floatfmt=".1f"))
 
 

@@ -6,24 +6,23 @@ The names in `__all__`, the `cpl` command and the files that it writes are publi
 import os
 from typing import TYPE_CHECKING, Any
 
-from cplcore.api import (
-    Translator,
-    build_prompt,
-    evaluate,
-    export,
-    join_ranks,
-    read_corpus,
-    sample,
-    score,
-    select,
-    train,
-    train_rounds,
-    translate,
-)
-from cplcore.runtime.errors import UserError
-
 if TYPE_CHECKING:
+    from cplcore.api import (
+        Translator,
+        build_prompt,
+        evaluate,
+        export,
+        join_ranks,
+        read_corpus,
+        sample,
+        score,
+        select,
+        train,
+        train_rounds,
+        translate,
+    )
     from cplcore.model.model import Model
+    from cplcore.runtime.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,9 +49,13 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 
 def __getattr__(name: str) -> Any:
-    """Import `Model` on demand, so that `cpl --help` does not wait for PyTorch."""
-    if name != "Model":
+    """Import on demand, so that `import cplcore` waits for no library, and only `Model` for PyTorch."""
+    if name not in __all__:
         raise AttributeError(f"module 'cplcore' has no attribute {name!r}")
-    from cplcore.model.model import Model
+    if name == "Model":
+        from cplcore.model.model import Model
 
-    return Model
+        return Model
+    from cplcore import api
+
+    return getattr(api, name)

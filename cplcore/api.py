@@ -37,7 +37,7 @@ from cplcore.settings import (
 
 if TYPE_CHECKING:
     from cplcore.corpus.corpus import Corpus, Data
-    from cplcore.evaluation.report.report import Report
+    from cplcore.evaluation.report import Report
     from cplcore.metrics.loading import MetricChoice
     from cplcore.model.model import Model
     from cplcore.preference.records import CandidateSet, Pair, Records
@@ -252,8 +252,7 @@ def build_prompt(
     `context` is the document's earlier sentences, from its first on; None asks for the sentence alone. `translations`
     of those and the `following` sentences count for a model that was trained with them. `fields` fill a prompt file's.
     """
-    from cplcore.corpus.corpus import place_in_documents
-    from cplcore.corpus.formats.segment import Fields, Segment
+    from cplcore.corpus.corpus import Fields, Segment, place_in_documents
     from cplcore.prompts.tokens import as_messages
 
     if any(isinstance(texts, str) for texts in (context, translations, following)):
@@ -303,8 +302,7 @@ class Translator:
         self, documents: Iterable[Iterable[str]], *, condition: Condition | None = None, split_sentences: bool = False
     ) -> list[list[str]]:
         """Do as `translate` does, for many documents in shared batches."""
-        from cplcore.corpus.corpus import Corpus, place_in_documents
-        from cplcore.corpus.formats.segment import Segment
+        from cplcore.corpus.corpus import Corpus, Segment, place_in_documents
         from cplcore.translation import translate_corpus
 
         given, model = list(documents), self._model

@@ -113,7 +113,7 @@ def accept_reread_data(folder: RunFolder, run: dict[str, Any]) -> None:
 
 
 def _is_from_earlier_release(record: dict[str, Any]) -> bool:
-    return "weights" not in record["inputs"]
+    return "weights" not in record["inputs"]  # neither release hashed all the weights
 
 
 def _began_in_release_1(out: Path) -> bool:
@@ -123,6 +123,7 @@ def _began_in_release_1(out: Path) -> bool:
 
 
 def _with_todays_tokens(record: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    """Return the record with today's hashes of the tokenized data, and warn if they differ."""
     hashes = {name: value for name, value in run["inputs"].items() if name in ("data", "valid_data", "valid_corpus")}
     if any(record["inputs"].get(name, value) != value for name, value in hashes.items()):
         log.warning("an earlier release began this run, on other tokens; it goes on with today's")

@@ -24,11 +24,11 @@ from pydantic import (
 )
 
 from cplcore.method import CONDITIONS, LOSSES, Condition, PairFilters
-from cplcore.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, NotForDirection, model_slot
+from cplcore.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, UnsupportedDirection, metric_model_key
 from cplcore.prompts.prompt_file import Wording, read_prompt_file
 from cplcore.runtime.errors import UserError, did_you_mean, flag
 
-_Kind = TypeVar("_Kind", bound="Settings")
+_Part = TypeVar("_Part", bound="Settings")
 Preset = Literal["paper", "released"]
 File = Annotated[Path, BeforeValidator(lambda value: Path(value) if isinstance(value, str) else value)]
 
@@ -96,23 +96,24 @@ class Settings(BaseModel):
             if problem["type"] == "missing":
                 raise UserError(f"{name} is required") from None
             raise UserError(f"{name}: {problem['msg']}, not {problem['input']!r}") from None
-        for kind in reversed(cls.__mro__):
-            if "_check" in vars(kind):
-                vars(kind)["_check"](settings)
+        for base in reversed(cls.__mro__):
+            if "_check" in vars(base):
+                vars(base)["_check"](settings)
         return settings
 
     def _check(self) -> None:
         """Refuse fields that contradict each other. `checked` calls this for each class that defines it."""
 
-    def given(self, kind: type["Settings"]) -> dict[str, Any]:
-        """The values of `kind`'s fields that were not left to their defaults."""
-        return {name: getattr(self, name) for name in kind.model_fields if name in self.model_fields_set}
+    def given(self, settings_class: type["Settings"]) -> dict[str, Any]:
+        """Return the values of that class's fields that were not left to their defaults."""
+        return {name: getattr(self, name) for name in settings_class.model_fields if name in self.model_fields_set}
 
-    def part(self, kind: type[_Kind], **changes: Any) -> _Kind:
-        return kind.model_construct(**self.given(kind) | changes)
+    def part(self, settings_class: type[_Part], **changes: Any) -> _Part:
+        """Return that class's share of these settings, without validating it again."""
+        return settings_class.model_construct(**self.given(settings_class) | changes)
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
-        """These settings, with `defaults` wherever the user said nothing."""
+        """Return these settings, with `defaults` wherever the user said nothing."""
         unset = type(self).model_fields.keys() - self.model_fields_set
         return self.model_copy(update={name: value for name, value in defaults.items() if name in unset})
 
@@ -120,6 +121,9 @@ class Settings(BaseModel):
         for name in names:
             if not getattr(self, name):
                 raise UserError(f"{flag(name)} is required")
+
+
+# ---- Presets and languages ----
 
 
 class PresetSettings(Settings):
@@ -138,14 +142,14 @@ class PresetSettings(Settings):
 
 
 class Direction(NamedTuple):
-    """Each language as a code or a name, or None where it is not known."""
+    """A source and a target language, each as a code or a name, or None where it is not known."""
 
     src_lang: str | None = None
     tgt_lang: str | None = None
 
     @property
     def languages(self) -> dict[str, Any]:
-        """Those that are known, as settings."""
+        """The known languages, as settings."""
         return {key: language for key, language in self._asdict().items() if language}
 
     @property
@@ -165,7 +169,7 @@ class Languages(Settings):
     @field_validator("src_lang", "tgt_lang")
     @classmethod
     def _empty_is_none(cls, language: str | None) -> str | None:
-        """So that a flag can set aside the language that an adapter recorded."""
+        """Let an empty flag set aside the language that an adapter recorded."""
         return language or None
 
     def _check(self) -> None:
@@ -176,12 +180,15 @@ class Languages(Settings):
 
     @property
     def languages(self) -> dict[str, Any]:
-        """Those that are known, as defaults for other settings."""
+        """The known languages, as defaults for other settings."""
         return self.model_dump(include=set(Languages.model_fields), exclude_none=True)
 
     @property
     def direction(self) -> Direction:
         return Direction(self.src_lang, self.tgt_lang)
+
+
+# ---- Corpora ----
 
 
 class CorpusFiles(Languages):
@@ -199,20 +206,21 @@ class CorpusFiles(Languages):
     )
     both_directions: bool = option(False, "follow each document with its reverse")
 
-    _asked: Direction | None = None
+    _given_direction: Direction | None = None
 
-    def with_usual(self, languages: dict[str, Any]) -> Self:
-        """With an adapter's languages where the user gave none. They select no row that names its own."""
+    def with_adapter_languages(self, languages: dict[str, Any]) -> Self:
+        """Add an adapter's languages where the user gave none. Unlike the user's, they do not filter the rows."""
         files = self.with_defaults(languages)
-        files._asked = self.asked
+        files._given_direction = self.given_direction
         return files
 
     def without_languages(self) -> "CorpusFiles":
         return CorpusFiles(**self.model_dump(exclude=set(Languages.model_fields)))
 
     @property
-    def asked(self) -> Direction:
-        return self.direction if self._asked is None else self._asked
+    def given_direction(self) -> Direction:
+        """The languages that the user gave, without an adapter's."""
+        return self.direction if self._given_direction is None else self._given_direction
 
     @field_validator("encoding")
     @classmethod
@@ -234,12 +242,12 @@ class CorpusFiles(Languages):
 
     @property
     def column_names(self) -> list[str]:
-        """The source's, the reference's and the document id's; empty where not given."""
+        """The columns of the source, the reference and the document id; empty where not given."""
         return [name.strip() for name in f"{self.columns or ''},,".split(",")[:3]]
 
     @property
     def column_numbers(self) -> list[int]:
-        """The same as numbers, with 0 where not given, if that is what they all are."""
+        """The same columns as numbers, with 0 where not given; empty unless all were given as numbers."""
         numbered = self.columns and all(re.fullmatch(r"([1-9]\d{0,3})?", name) for name in self.column_names)
         return [int(name or 0) for name in self.column_names] if numbered else []
 
@@ -260,12 +268,12 @@ class SeveralCorpora(CorpusFiles):
     @model_validator(mode="before")
     @classmethod
     def _set_other_languages_aside(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Those that an adapter recorded would select among the directions."""
+        """With --directions, ignore the languages that an adapter recorded, which would filter the directions."""
         return {"src_lang": None, "tgt_lang": None} | values if values.get("directions") else values
 
     @field_serializer("data", "ref", "docs", when_used="json")
     def _recorded(self, files: list[Any], info: Any) -> Any:
-        """run.json has one file as a string, where release 1 took only one."""
+        """In run.json, a single file is a string, except under the one option that is `recorded_as_list`."""
         names = list(map(str, files))
         return names if len(names) > 1 or info.field_name == self.recorded_as_list else next(iter(names), None)
 
@@ -288,9 +296,11 @@ class SeveralCorpora(CorpusFiles):
                 )
         corpora = []
         for number in range(count):
-            own = dict.fromkeys(_PER_CORPUS) | {name: values[number % len(values)] for name, values in columns.items()}
-            direction = own.pop("directions")
-            corpora.append(self.part(CorpusFiles, **own, **(_languages_of(direction) if direction else {})))
+            files = dict.fromkeys(_PER_CORPUS) | {
+                name: values[number % len(values)] for name, values in columns.items()
+            }
+            direction = files.pop("directions")
+            corpora.append(self.part(CorpusFiles, **files, **(_languages_of(direction) if direction else {})))
         return corpora
 
 
@@ -301,6 +311,9 @@ def _languages_of(direction: str) -> dict[str, str]:
         raise UserError(f"--directions: {direction!r} is not two languages, as in en-de or en-pt_BR")
     require_two_languages(*pair)
     return {"src_lang": pair[0], "tgt_lang": pair[1]}
+
+
+# ---- Prompts ----
 
 
 class PromptSettings(PresetSettings, Languages):
@@ -330,8 +343,8 @@ class PromptSettings(PresetSettings, Languages):
         if self.prompt_file and self._names_a_wording:
             raise UserError("give --prompts or --prompt-file, not both")
 
-    def after(self, recorded: dict[str, Any]) -> Self:
-        """With what a model recorded wherever the user said nothing, and with a prompt file read."""
+    def with_recorded(self, recorded: dict[str, Any]) -> Self:
+        """Return these settings with what a model recorded wherever the user said nothing, and the prompt file read."""
         settings = self.with_defaults(recorded | ({"prompt_file": None} if self._names_a_wording else {}))
         if isinstance(settings.prompt_file, Path):
             return settings.model_copy(update={"prompt_file": read_prompt_file(settings.prompt_file)})
@@ -351,6 +364,9 @@ class ConditionSettings(Settings):
 
     def includes(self, condition: str) -> bool:
         return self.condition in (None, "both", condition)
+
+
+# ---- The model ----
 
 
 class KernelSettings(Settings):
@@ -395,6 +411,9 @@ class ScratchSettings(Settings):
     max_positions: int = option(1024, "the most tokens of a source, and of a translation", ge=16, le=2**16)
 
 
+# ---- Decoding ----
+
+
 class DecodeSettings(ConditionSettings):
     """Decoding"""
 
@@ -407,6 +426,13 @@ class BeamSettings(DecodeSettings):
     """Decoding"""
 
     beams: int = option(1, "beam search with this many beams; 1 is greedy", ge=1, le=2**8)
+
+
+class TranslatorSettings(ModelSettings, BeamSettings):
+    """What `Translator` takes."""
+
+
+# ---- Metrics and evaluation ----
 
 
 DEFAULT_METRICS = ("bleu", "chrf")
@@ -435,14 +461,14 @@ class MetricModels(PresetSettings, Languages):
         return entries
 
     def for_ranking(self, device_type: str) -> Self:
-        """These settings for scores that only rank candidates, and are not reported."""
+        """Return these settings for scores that only rank candidates, and are not reported."""
         return self.model_copy(update={"comet_dtype": self.comet_dtype or RANKING_DTYPES.get(device_type)})
 
     def metric_settings(self, name: str, with_defaults: bool = True) -> dict[str, str]:
-        """The settings that bear on the metric `name`: all of them, or those alone that the user gave."""
+        """Return the settings that bear on the metric `name`: all of them, or only those that the user gave."""
         models = (DEFAULT_MODELS if with_defaults else {}) | dict(entry.split("=", 1) for entry in self.metric_models)
         settings = {}
-        if model := models.get(model_slot(name)):
+        if model := models.get(metric_model_key(name)):
             settings["model"] = os.path.expanduser(model)  # the shell leaves a ~ after = alone
         if name in COMET_WITH_CONTEXT and (with_defaults or "comet_context" in self.model_fields_set):
             settings["context"] = self.comet_context
@@ -465,7 +491,7 @@ class MetricSettings(MetricModels):
 
     def language(self, option: Literal["src_lang", "tgt_lang"], metric: str) -> str:
         if not (spelling := getattr(self, option)):
-            raise NotForDirection(f"the metric {metric} needs {flag(option)}")
+            raise UnsupportedDirection(f"the metric {metric} needs {flag(option)}")
         return spelling
 
     def _check(self) -> None:
@@ -546,8 +572,7 @@ class TranslateSettings(MbrSettings, QualitySettings):
             raise UserError("--rerank chooses between the two conditions; leave out --condition")
 
 
-class TranslatorSettings(ModelSettings, BeamSettings):
-    """What `Translator` takes."""
+# ---- Sampling and selecting pairs ----
 
 
 DEFAULT_RANKING = "comet-mean"
@@ -604,6 +629,9 @@ class SelectSettings(MetricModels):
             bounds = getattr(self, low), getattr(self, high)
             if is_fixed and None not in bounds and bounds[0] > bounds[1]:
                 raise UserError(f"{flag(low)} {getattr(self, low):g} is above {flag(high)} {getattr(self, high):g}")
+
+
+# ---- Training ----
 
 
 class StepSettings(Settings):

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib import metadata
@@ -17,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = [] if list(metadata.distributions(name="trl")) else ["peers"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # unloading a model collects garbage, which is slow if that walks all that the tests have imported
 
 
 def pytest_runtest_setup(item):

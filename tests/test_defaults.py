@@ -1,7 +1,6 @@
 """The values that the commands choose, as docs/defaults.md gives them."""
 
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,7 +10,6 @@ import cplcore
 from cplcore.defaults import split_sizes, training_defaults
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import interrupted
-from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO
 from tests.support.training import assert_identical
 
@@ -58,14 +56,14 @@ def test_the_chosen_sizes_always_fit(lengths, has_documents):
 
 @pytest.mark.parametrize("options", [{}, {"both_directions": True}, {"validation_docs": 2}], ids=str)
 def test_no_held_out_sentence_is_trained_on(cpl, tiny, tmp_path, options):
-    def row(document, place):
+    def row(document, index):
         greeting = {"src": "Hello." if document % 2 else " HELLO. ", "ref": f"Hallo {document}"}
         return {
             "doc": str(document),
-            **({"src": f"{document} {place}", "ref": f"{place} / {document}"} if place else greeting),
+            **({"src": f"{document} {index}", "ref": f"{index} / {document}"} if index else greeting),
         }
 
-    data = write_jsonl(tmp_path / "chats.jsonl", [row(document, place) for document in range(12) for place in range(3)])
+    data = write_jsonl(tmp_path / "chats.jsonl", [row(document, index) for document in range(12) for index in range(3)])
     cpl("corpus", data, **LANGUAGES, **options, out=tmp_path / "split")
     test, *trained = (cplcore.read_corpus(tmp_path / f"split/{name}.jsonl") for name in SPLITS[::-1])
     assert sum("hello" in sentence.src.lower() for sentence in test) > 0
@@ -97,18 +95,23 @@ def test_the_papers_case_keeps_its_batch_and_rate(case, chosen):
     assert training_defaults(*case) == chosen
 
 
-def test_training_says_what_it_chose_and_a_preset_or_an_option_wins(cpl, translator, tmp_path):
-    job = {"objective": "sft", "model": translator("t5"), "data": DEMO["sft"], "max_steps": 1, **LANGUAGES}
+@pytest.fixture
+def t5_job(translator, tmp_path):
+    data = write_jsonl(tmp_path / "corpus.jsonl", read_jsonl(DEMO["sft"])[:6])
+    return {"objective": "sft", "model": translator("t5"), "data": data, "max_steps": 1, **LANGUAGES}
+
+
+def test_training_says_what_it_chose_and_a_preset_or_an_option_wins(cpl, t5_job, tmp_path):
     runs = {"chosen": {}, "preset": {"preset": "paper"}, "given": {"lr": 5e-5, "context_tokens": 9}}
-    printed = {name: cpl("train", **job, **options, out=tmp_path / name).err for name, options in runs.items()}
+    printed = {name: cpl("train", **t5_job, **options, out=tmp_path / name).err for name, options in runs.items()}
     values = [[settings_of(tmp_path / name)[key] for key in ("batch_size", "lr", "source_before")] for name in runs]
     assert values == [[8, values[0][1], 1], [256, 5e-5, None], [8, 5e-5, None]] and values[0][1] > 1e-3
     assert f"chose --batch-size 8, --lr {values[0][1]:g}, --source-before 1\n" in printed["chosen"]
     assert "chose" not in printed["preset"]
 
 
-def test_a_resumed_run_keeps_the_values_that_it_began_with(cpl, translator, tmp_path):
-    job = {"objective": "sft", "model": translator("t5"), "data": DEMO["sft"], "max_steps": 2, **LANGUAGES}
+def test_a_resumed_run_keeps_the_values_that_it_began_with(cpl, t5_job, tmp_path):
+    job = t5_job | {"max_steps": 2}
     cpl("train", **job, preset="paper", out=tmp_path / "whole")
     with interrupted("train"):
         cpl._run(["train"], job | {"preset": "paper", "out": tmp_path / "parts"})
@@ -173,23 +176,10 @@ def test_adding_the_reference_loses_no_pair(tiny, options):
     assert options or {pair.chosen_origin for pair in after} == {"reference"}
 
 
-def test_without_a_folder_stopping_early_leaves_the_model_at_its_best(tiny, tmp_path):
-    job = {"objective": "cpl", "valid_data": example_pairs(16)[-8:], "valid_every": 2, "patience": 2, "batch_size": 8}
-    job |= {"lr": 0.05, "max_steps": 200, "warmup": 0}
-    cplcore.train(model := cplcore.Model(tiny()), example_pairs(6), **job)
-    model.save(tmp_path / "memory/adapter")
-    cplcore.train(cplcore.Model(tiny()), example_pairs(6), **job, out=tmp_path / "disk")
-    kept, best, last = (
-        Path(tmp_path, name, "adapter_model.safetensors").read_bytes()
-        for name in ("memory/adapter", "disk/best", "disk/adapter")
-    )
-    assert kept == best != last
-
-
 def test_texts_may_come_from_a_generator_but_not_as_one_string(tiny):
     translator, texts = cplcore.Translator(tiny(), max_new_tokens=3, **LANGUAGES), ["Hello.", "Good night."]
     assert translator.translate(iter(texts)) == translator.translate(texts) != []
-    assert translator.translate_documents(iter(own) for own in [texts]) == [translator.translate(texts)]
+    assert translator.translate_documents(iter(document) for document in [texts]) == [translator.translate(texts)]
     with pytest.raises(cplcore.UserError, match="pass a list"):
         cplcore.translate(cplcore.Model(tiny(), **LANGUAGES), "Hello world.")
 
@@ -252,6 +242,5 @@ def test_a_held_out_sentence_is_known_in_another_unicode_form(cpl, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": "pairs"}, {"batch_size": 1}], ids=str)
-def test_context_is_measured_however_the_examples_are_grouped(cpl, translator, tmp_path, options):
-    job = {"objective": "sft", "model": translator("t5"), "data": DEMO["sft"], "max_steps": 1, **LANGUAGES}
-    assert "trained sentences: it can" in cpl("train", **job, **options, out=tmp_path / "run").err
+def test_context_is_measured_however_the_examples_are_grouped(cpl, t5_job, tmp_path, options):
+    assert "trained sentences: it can" in cpl("train", **t5_job, **options, out=tmp_path / "run").err

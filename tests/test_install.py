@@ -44,9 +44,9 @@ def test_the_installed_package_does_the_main_job(repository, tiny, tmp_path, rou
     venv.create(tmp_path / "env", symlinks=True)
     python, work = tmp_path / "env/bin/python", tmp_path / "work"
     work.mkdir()
-    own = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", cwd=work).strip())
+    site_packages = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", cwd=work).strip())
     # Lends PyTorch and the rest. Such a folder's own .pth files are not run, so the editable install stays out.
-    (own / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     target = f"git+{repository.as_uri()}"
     if route == "wheel":
@@ -55,9 +55,12 @@ def test_the_installed_package_does_the_main_job(repository, tiny, tmp_path, rou
     run(python, "-m", "pip", "install", *offline, "--ignore-installed", target, cwd=work)
 
     probe = "import cplcore, cpl_kernels; print(cplcore.__path__[0], cpl_kernels.__path__[0], sep='\\n')"
-    assert run(python, "-c", probe, cwd=work).splitlines() == [str(own / "cplcore"), str(own / "cpl_kernels")]
+    assert run(python, "-c", probe, cwd=work).splitlines() == [
+        str(site_packages / "cplcore"),
+        str(site_packages / "cpl_kernels"),
+    ]
     for source in (repository / "cplcore", repository / "kernels/cpl_kernels"):
-        missing = [p for p in source.rglob("*") if not (own / p.relative_to(source.parent)).exists()]
+        missing = [p for p in source.rglob("*") if not (site_packages / p.relative_to(source.parent)).exists()]
         assert not missing
 
     changes = [

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from itertools import product
 
 GENDERS = 3
-SENTENCES_A_DOCUMENT = 5
-_NOUNS_A_GENDER = 4
+SENTENCES_PER_DOCUMENT = 5
+_NOUNS_PER_GENDER = 4
 # Their words are drawn by Zipf's law, so that SFT leaves the rare ones half learned, as it does in real text.
 _OPEN_CLASSES = {"adjective": 100, "verb": 100, "adverb": 100, "name": 10}
 _FALSE_FRIEND_RANKS = (2, 4, 6)  # of the adjectives, verbs and adverbs
@@ -34,7 +34,7 @@ class Language:
         def words(count: int) -> list[Word]:
             return [(source.pop(), target.pop()) for _ in range(count)]
 
-        self.nouns = [words(_NOUNS_A_GENDER) for _ in range(GENDERS)]
+        self.nouns = [words(_NOUNS_PER_GENDER) for _ in range(GENDERS)]
         pronoun = source.pop()
         self.pronouns = [(pronoun, target.pop()) for _ in range(GENDERS)]
         self.articles = [("", target.pop()) for _ in range(GENDERS)]
@@ -44,36 +44,37 @@ class Language:
 
     def spellings(self) -> list[str]:
         classes = [*self.nouns, self.pronouns, self.articles, *self._open.values()]
-        return [".", *(spelling for own in classes for word in own for spelling in word), *self.false_friends.values()]
+        spellings = [spelling for words in classes for word in words for spelling in word]
+        return [".", *spellings, *self.false_friends.values()]
 
     def _draw(self, word_class: str) -> Word:
         words = self._open[word_class]
         return self._rng.choices(words, [1 / rank for rank in range(1, len(words) + 1)])[0]
 
-    def _spelt(self, word: Word, error_rate: float) -> str:
+    def _translate(self, word: Word, error_rate: float) -> str:
         errs = self._rng.random() < error_rate  # drawn for every word, so that the rate changes nothing else
         return self.false_friends.get(word[1], word[1]) if errs else word[1]
 
     def documents(self, name: str, count: int, error_rate: float = 0.0) -> Iterator[dict[str, str]]:
-        """The rows of `count` new documents. A word that has a false friend gets that at `error_rate`."""
+        """Yield the rows of `count` new documents. A word that has a false friend gets that at `error_rate`."""
         for number in range(count):
-            thing = self._draw("name")
-            for _ in range(SENTENCES_A_DOCUMENT):
+            direct_object = self._draw("name")
+            for _ in range(SENTENCES_PER_DOCUMENT):
                 gender = self._rng.randrange(GENDERS)
                 noun = self._rng.choice(self.nouns[gender])
                 adjective, verb, adverb = map(self._draw, ("adjective", "verb", "adverb"))
-                src = [word[0] for word in (adjective, noun, verb, thing, adverb)]
-                translated = self.articles[gender], noun, adjective, thing, adverb, verb
-                ref = [self._spelt(word, error_rate) for word in translated]
+                src = [word[0] for word in (adjective, noun, verb, direct_object, adverb)]
+                translated = self.articles[gender], noun, adjective, direct_object, adverb, verb
+                ref = [self._translate(word, error_rate) for word in translated]
                 yield {"doc": f"{name}-{number}", "src": " ".join([*src, "."]), "ref": " ".join([*ref, "."])}
-                thing = self.pronouns[gender]
+                direct_object = self.pronouns[gender]
 
     def equal_but_for_pronouns(self, first: str, second: str) -> bool:
         forms = {form: "" for _, form in self.pronouns}
         return [forms.get(word, word) for word in first.split()] == [forms.get(word, word) for word in second.split()]
 
     def pronoun_accuracy(self, outputs: list[str], references: list[str]) -> float:
-        """Of the sentences with a pronoun, the percentage whose output has the right one, once, and no other."""
+        """Return the percentage of the sentences with a pronoun whose output has the right one, once, and no other."""
         forms = {form for _, form in self.pronouns}
 
         def found(text: str) -> list[str]:

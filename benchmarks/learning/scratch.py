@@ -1,4 +1,9 @@
-"""Train small encoder-decoders from scratch, beside a Transformer that transformers trains on the same data."""
+"""Do encoder-decoders learn from scratch? Train small ones, beside a Transformer that transformers trains.
+
+    OMP_NUM_THREADS=1 python -m benchmarks.learning.scratch train.jsonl dev.jsonl
+
+--out is a folder. A system whose result it already holds is not trained again.
+"""
 
 import argparse
 import random
@@ -13,7 +18,7 @@ import torch.nn.functional as F
 from sacrebleu import corpus_bleu, corpus_chrf
 from tabulate import tabulate
 
-from benchmarks import harness
+from benchmarks.support import harness
 from cplcore import Model, join_ranks, read_corpus, train, translate
 from cplcore.corpus.corpus import Corpus
 from cplcore.runtime.text import read_json_object
@@ -22,28 +27,30 @@ from cplcore.settings import ScratchSettings
 
 PEER = "transformers"
 SYSTEMS = {"Transformer": "transformer-base", PEER: "transformer-base", "MEGA": "mega", "LightConv": "lightconv-base"}
-BATCH_SIZE, LR, WARM_UP, BETA2, DROPOUT, SMOOTHING, LONGEST_OUTPUT = 64, 2e-3, 400, 0.98, 0.1, 0.1, 100
+BATCH_SIZE, MAX_NEW_TOKENS = 64, 100
+LR, WARMUP_STEPS, BETA2 = 2e-3, 400, 0.98
+DROPOUT, SMOOTHING = 0.1, 0.1
 
 
 def with_ours(folder: Path, data: Corpus, test: Corpus, steps: int, seed: int) -> list[str]:
-    rate: dict[str, Any] = {"lr": LR, "warmup_steps": WARM_UP, "schedule": "inverse-sqrt", "adam_beta2": BETA2}
-    run: dict[str, Any] = {"max_steps": steps, "batch_size": BATCH_SIZE, "seed": seed}
-    run |= {"dropout": DROPOUT, "label_smoothing": SMOOTHING}
+    options: dict[str, Any] = {"max_steps": steps, "batch_size": BATCH_SIZE, "seed": seed}
+    options |= {"lr": LR, "warmup_steps": WARMUP_STEPS, "schedule": "inverse-sqrt", "adam_beta2": BETA2}
+    options |= {"dropout": DROPOUT, "label_smoothing": SMOOTHING}
     with join_ranks("cpu", sharded=True) as ranks:
         model, out = Model(folder, ranks=ranks), folder.with_name("trained")
-        train(model, data, objective="sft", condition="sent", lora_rank=0, out=out, **rate, **run)
-        return translate(model, test, condition="sent", max_new_tokens=LONGEST_OUTPUT)
+        train(model, data, objective="sft", condition="sent", lora_rank=0, out=out, **options)
+        return translate(model, test, condition="sent", max_new_tokens=MAX_NEW_TOKENS)
 
 
 def _batches(rows: list[Any], seed: int) -> Iterator[list[Any]]:
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     while True:
-        order = chance.sample(rows, len(rows))
+        order = rng.sample(rows, len(rows))
         yield from (order[start : start + BATCH_SIZE] for start in range(0, len(order), BATCH_SIZE))
 
 
 def with_transformers(folder: Path, data: Corpus, test: Corpus, steps: int, seed: int) -> list[str]:
-    """From the same first weights, with its own order of the data and its own dropout."""
+    """Train from the same first weights, with another order of the data and other dropout masks, and translate."""
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     torch.manual_seed(seed)
@@ -66,12 +73,13 @@ def with_transformers(folder: Path, data: Corpus, test: Corpus, steps: int, seed
         for weight in weights:
             weight.grad /= tokens
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.param_groups[0]["lr"] = LR * min(step / WARM_UP, (WARM_UP / step) ** 0.5)
+        optimizer.param_groups[0]["lr"] = LR * min(step / WARMUP_STEPS, (WARMUP_STEPS / step) ** 0.5)
         optimizer.step()
     outputs, model = [], model.eval()
     for start in range(0, len(test), BATCH_SIZE):
-        inputs = tokenizer([own.src for own in test[start : start + BATCH_SIZE]], padding=True, return_tensors="pt")
-        written = model.generate(**inputs, max_new_tokens=LONGEST_OUTPUT)
+        texts = [sentence.src for sentence in test[start : start + BATCH_SIZE]]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        written = model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS)
         outputs += tokenizer.batch_decode(written, skip_special_tokens=True)
     return outputs
 
@@ -80,7 +88,8 @@ def measure(system: str, seed: int, arguments: argparse.Namespace, folder: Path)
     languages = {"src_lang": arguments.src_lang, "tgt_lang": arguments.tgt_lang}
     data, test = (read_corpus(path, **languages) for path in (arguments.train, arguments.test))
     sizes = {name: getattr(arguments, name) for name in ("width", "layers", "vocab_size")}
-    (untrained := folder / "untrained").mkdir(parents=True, exist_ok=True)
+    untrained = folder / "untrained"
+    untrained.mkdir(parents=True, exist_ok=True)
     counts = write_untrained(
         untrained, data, ScratchSettings.checked(sizes | {"architecture": SYSTEMS[system], "seed": seed})
     )
@@ -92,7 +101,7 @@ def measure(system: str, seed: int, arguments: argparse.Namespace, folder: Path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.make_parser(__doc__, "runs/benchmarks/scratch")
     add = parser.add_argument
     add("train", type=Path)
     add("test", type=Path)
@@ -104,19 +113,20 @@ def main() -> None:
     add("--width", type=int, default=128)
     add("--layers", type=int, default=2)
     add("--vocab-size", type=int, default=4000)
-    add("--out", type=Path, default="runs/benchmarks/scratch", help="a folder; what it holds is not run again")
     arguments, rows = parser.parse_args(), []
     settings = {name: getattr(arguments, name) for name in ("steps", "width", "layers", "vocab_size")}
     settings |= {"train": arguments.train.name, "test": arguments.test.name}
     for seed in arguments.seeds:
         for system in arguments.systems:
-            if not (path := arguments.out / f"{system}-{seed}/result.json").exists():
-                harness.write_json(path, {"settings": settings, "row": measure(system, seed, arguments, path.parent)})
-            if (stored := read_json_object(path))["settings"] != settings:
+            path = arguments.out / f"{system}-{seed}/result.json"
+            if not path.exists():
+                harness.write_result(path, {"settings": settings, "row": measure(system, seed, arguments, path.parent)})
+            stored = read_json_object(path)
+            if stored["settings"] != settings:
                 raise SystemExit(f"{path} is of other settings; choose another --out")
             rows.append(stored["row"])
-    machine = harness.describe_machine(torch.device("cpu"), ["transformers", "sacrebleu"])
-    harness.write_json(arguments.out / "result.json", machine | settings | {"runs": rows})
+    machine = harness.describe_machine(harness.CPU, ["transformers", "sacrebleu"])
+    harness.write_result(arguments.out / "result.json", machine | settings | {"runs": rows})
     print(tabulate(rows, "keys", floatfmt=".1f"))
 
 

@@ -1,174 +1,204 @@
-"""Time a CPL step. Alone it runs beside the peers that are installed; under torchrun it measures scaling."""
+"""How fast does CPL train? Time one step, and print its tokens per second and MFU.
+
+torchrun --nproc-per-node 8 -m benchmarks.training    # Qwen3-8B on 8 GPUs, and how well it scales
+python -m benchmarks.training                         # one device, beside transformers + peft and TRL if installed
+"""
 
 import argparse
-import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import harness, models
-from benchmarks.training import peers, workload
-from benchmarks.training.ours import LORA, make_trainer, our_step, profile, with_library
-from cplcore.api import join_ranks
-from cplcore.model.backends import planned_kernels
-from cplcore.model.lora import initialise_lora, inject_lora, lora_modules
-from cplcore.runtime.devices import peak_tflops, pick_dtype
+from benchmarks.support import harness, models, steps, workload
+from benchmarks.support.steps import StepFunction, make_trainer, our_step
+from cplcore import join_ranks
+from cplcore.model.lora import lora_modules
+from cplcore.runtime.devices import peak_tflops
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.examples import Group, count_examples
+from cplcore.training.logs import profiler_for, top_operators
 from cplcore.training.trainer import Trainer
 
-Runs = dict[str, Callable[[], float]]
+TRL_DEFAULTS = "TRL, default settings"
+
+
+@dataclass
+class System:
+    """One way to take the step, and what has been measured of it."""
+
+    step: StepFunction
+    result: dict[str, Any] = field(default_factory=dict)
+
+    def warm_up(self, device: torch.device) -> None:
+        """Take the first step, and record its loss and memory."""
+        extra = harness.peak_extra_bytes(lambda: self.result.update(loss=self.step()), device)
+        self.result["extra_memory_gb"] = extra and extra / 1e9
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--model", help=f"one of {', '.join(models.SHAPES)} with random weights, or a checkpoint")
+    parser = harness.make_parser(__doc__, "runs/benchmarks/training.json")
+    models.add_argument(parser)
     workload.add_arguments(parser)
+    add = parser.add_argument
     add("--micro-batch-tokens", type=int)
-    add("--peer-batch-sizes", type=int, nargs="*", help="the sizes to try for each peer; none leaves the peers out")
+    add("--peer-batch-sizes", type=int, nargs="*", default=[1, 2, 4, 8, 16], help="none leaves the peers out")
     add("--repeats", type=int, default=3)
     add("--compile", action="store_true", help="also measure with torch.compile")
     add("--ablation", action="store_true", help="also measure without packing and without the fused kernels")
     add("--libraries", action="store_true", help="on a CPU, also measure with each library of matrix products")
     add("--profile", action="store_true", help="print the top operators, and write a trace beside --out")
     add("--peak-tflops", type=float, help="of one device, for MFU (default: known for A100, H100 and H200)")
-    add("--out", type=Path, default="runs/benchmarks/training.json")
     return parser.parse_args()
 
 
-def first_run(run: Callable[[], float], device: torch.device) -> dict[str, Any]:
-    """The warm-up, which also gives the loss and the memory."""
-    losses: list[float] = []
-    extra = harness.peak_extra_bytes(lambda: losses.append(run()), device)
-    return {"loss": losses[0], "extra_memory_gb": extra and extra / 1e9}
+def our_variants(arguments: argparse.Namespace, trainer: Trainer, groups: list[Group]) -> dict[str, System]:
+    variants = {}
+    if arguments.compile:
+        variants["ours, compiled"] = our_step(trainer, groups, compiled=True)
+    if arguments.ablation:
+        variants["ours, not fused"] = our_step(trainer, groups, fused=False)
+        variants["ours, not packed"] = our_step(trainer, groups, packed=False)
+        variants["ours, neither"] = our_step(trainer, groups, packed=False, fused=False)
+    if arguments.libraries:
+        prefers_onednn = "cpl_kernels._common.matmul.prefers_onednn"
+        variants["ours, default library"] = patch(prefers_onednn, lambda: False)(our_step(trainer, groups))
+        variants["ours, oneDNN"] = patch(prefers_onednn, lambda: True)(our_step(trainer, groups))
+    return {name: System(step) for name, step in variants.items()}
 
 
-def best_batch_size(
-    step_at: Callable[[int], Callable[[], float]], sizes: list[int], device: torch.device
-) -> tuple[Callable[[], float], dict[str, Any]]:
+def at_best_batch_size(step_at: Callable[[int], StepFunction], sizes: list[int], device: torch.device) -> System:
     losses: dict[int, float] = {}
 
     def seconds_at(size: int) -> float:
-        run = step_at(size)
+        step = step_at(size)
         if device.type == "cuda":
-            run()
-        return harness.seconds(lambda: losses.update({size: run()}), device)
+            step()
+        return harness.seconds(lambda: losses.update({size: step()}), device)
 
-    tried = harness.seconds_by_batch_size(seconds_at, sizes)
-    best = min(tried, key=tried.__getitem__)
-    return step_at(best), {"batch_size": best, "seconds_by_batch_size": tried, "loss_by_batch_size": losses}
+    search = harness.search_batch_size(seconds_at, sizes)
+    return System(step_at(search["batch_size"]), search | {"loss_by_batch_size": losses})
 
 
-def add_peers(
-    runs: Runs, rows: dict[str, dict[str, Any]], twin: Any, trainer: Trainer, groups: list[Group], sizes: list[int]
-) -> None:
+def peers(peer: Any, trainer: Trainer, groups: list[Group], sizes: list[int]) -> dict[str, System]:
+    """Return the peers' steps. TRL can train only on intra pairs, so it is compared with our step on those."""
     device, intra = trainer.device, workload.intra_pairs(groups)
-    name = "transformers + peft"
-    runs[name], rows[name] = best_batch_size(lambda size: peers.pairwise_step(twin, groups, size), sizes, device)
+    systems = {"transformers + peft": at_best_batch_size(partial(steps.pairwise_step, peer, groups), sizes, device)}
     if not find_spec("trl"):
         print("TRL is not installed, so it is not measured")
-        return
-    runs["ours, intra pairs"] = our_step(trainer, intra)
-    runs["TRL"], rows["TRL"] = best_batch_size(lambda size: peers.trl_step(twin, intra, size), sizes, device)
-    runs["TRL, default settings"] = peers.trl_step(twin, intra, None)
-    for name in ("ours, intra pairs", "TRL", "TRL, default settings"):
-        rows[name] = rows.get(name, {}) | {"pairs": count_examples(intra), "against": "ours, intra pairs"}
+        return systems
+    on_intra_pairs = {
+        "ours, intra pairs": System(our_step(trainer, intra)),
+        "TRL": at_best_batch_size(partial(steps.trl_step, peer, intra), sizes, device),
+        TRL_DEFAULTS: System(steps.trl_step(peer, intra, None)),
+    }
+    for system in on_intra_pairs.values():
+        system.result |= {"pairs": count_examples(intra), "against": "ours, intra pairs"}
+    return systems | on_intra_pairs
 
 
-def check_losses(rows: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
-    """TRL pools the NLL over a batch's tokens, so it computes our loss only at one pair a batch."""
-    for name, row in rows.items():
-        loss = row.get("loss_by_batch_size", {}).get(1) if name.startswith("TRL") else row["loss"]
+def check_losses(results: dict[str, dict[str, Any]], dtype: torch.dtype) -> None:
+    """Exit unless every system computes our loss."""
+    for name, result in results.items():
+        # TRL pools the NLL over a batch's tokens, so it computes our loss only with one pair in a batch.
+        loss = result.get("loss_by_batch_size", {}).get(1) if name.startswith("TRL") else result["loss"]
         if loss is not None:
-            row["loss_error"] = abs(loss / rows[row.get("against", "ours")]["loss"] - 1)
-            if row["loss_error"] > (1e-4 if dtype == torch.float32 else 2e-2):
-                raise SystemExit(f"{name} computes another loss than ours: off by {row['loss_error']:.2g}")
+            result["loss_error"] = abs(loss / results[result.get("against", "ours")]["loss"] - 1)
+            if result["loss_error"] > (1e-4 if dtype == torch.float32 else 2e-2):
+                raise SystemExit(f"{name} computes another loss than ours: off by {result['loss_error']:.2g}")
 
 
-def efficiency(trainer: Trainer, groups: list[Group], seconds: float, peak: float | None) -> dict[str, Any]:
+def time_systems(systems: dict[str, System], pairs: int, device: torch.device, repeats: int) -> None:
+    runs = {name: system.step for name, system in systems.items() if name != TRL_DEFAULTS}
+    seconds = harness.time_side_by_side(runs, device, repeats)
+    if TRL_DEFAULTS in systems:  # so slow that one run is enough
+        seconds[TRL_DEFAULTS] = [harness.seconds(systems[TRL_DEFAULTS].step, device)]
+    for name, system in systems.items():
+        result = system.result
+        result.setdefault("pairs", pairs)
+        result |= {"seconds": seconds[name], "pairs_per_second": result["pairs"] / median(seconds[name])}
+        result["ours_is_faster_by"] = harness.speedup(seconds, result.get("against", "ours"), over=name)
+
+
+def throughput(trainer: Trainer, groups: list[Group], seconds: float, peak: float | None) -> dict[str, Any]:
     ranks, batches = trainer.ranks, trainer.prepare(groups).batches
     tokens = ranks.gather(sum(batch.packed.size for batch in batches))
-    flops = sum(ranks.gather(sum(trainer.packed_pass.network.useful_flops(batch.packed) for batch in batches)))
-    peak = peak or peak_tflops(ranks.device, trainer.packed_pass.network.head.dtype)
+    flops = sum(ranks.gather(sum(trainer.network.useful_flops(batch.packed) for batch in batches)))
+    peak = peak or peak_tflops(ranks.device, trainer.network.head.dtype)
     tflops = flops / seconds / ranks.size / 1e12
-    figures = {
+    return {
         "packed_tokens_by_rank": tokens,
         "micro_batches": len(batches),
         "tokens_per_second": sum(tokens) / seconds,
+        "tflops_a_device": tflops,
+        "mfu": peak and tflops / peak,
     }
-    return figures | {"tflops_a_device": tflops, "mfu": peak and tflops / peak}
+
+
+def profile(step: StepFunction, ranks: Ranks, out: Path) -> None:
+    """Write each rank's Chrome trace of one step beside `out`, and print the top operators."""
+    with profiler_for(ranks.device) as profiler:
+        step()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    profiler.export_chrome_trace(str(out.with_suffix(f".rank{ranks.rank}.trace.json")))
+    ranks.on_main(lambda: print(top_operators(profiler, ranks.device)))
 
 
 def measure(arguments: argparse.Namespace, ranks: Ranks) -> dict[str, Any]:
-    device, dtype = ranks.device, pick_dtype("auto", ranks.device)
-    name = arguments.model or models.default_model(device)
-    model, raw_config = models.build_model(name, device, dtype)
-    model.kernels = planned_kernels("auto", device, compiled=False)  # by name, so that no fallback is timed
-    inject_lora(model, LORA)
-    initialise_lora(model, seed=0)
+    device = ranks.device
+    model, raw_config = models.model_to_time(arguments.model, device)
+    steps.add_lora(model)
     for lora in lora_modules(model):
-        lora.b.data.copy_(lora.a.flatten()[: LORA.rank] / 10)  # so that the adapter has a say in the losses
-    everything = workload.from_arguments(arguments, name, model.config.vocab_size, ranks.size)
-    groups = workload.typical_slice(everything, arguments.batch_size * ranks.size)
-    result = {
-        "model": name,
-        "dtype": str(dtype),
+        lora.b.data.copy_(lora.a.flatten()[: steps.LORA.rank] / 10)  # so that the adapter changes the losses
+    all_groups = workload.from_arguments(arguments, model.config.vocab_size, ranks.size)
+    groups = workload.typical_slice(all_groups, arguments.batch_size * ranks.size)
+    summary = {
+        "model": arguments.model,
+        "dtype": str(model.head.dtype),
         "ranks": ranks.size,
         "pairs_file": arguments.pairs and arguments.pairs.name,
+        "workload": workload.describe(all_groups),
+        "step": workload.describe(groups),
     }
-    result |= {"workload": workload.describe(everything), "step": workload.describe(groups)}
 
-    if ranks.size > 1:  # every rank at once, so that they share the machine as they will in the joint step
-        own = workload.typical_slice(everything, arguments.batch_size)
-        alone = our_step(make_trainer(model, Ranks(device.type), arguments.micro_batch_tokens), own)
+    if ranks.size > 1:  # all ranks train alone at once, so that they share the machine as in the joint step
+        shard = workload.typical_slice(all_groups, arguments.batch_size)
+        alone = our_step(make_trainer(model, Ranks(device.type), arguments.micro_batch_tokens), shard)
         alone()
-        result["pairs_per_second_alone"] = count_examples(own) / harness.seconds(alone, device, arguments.repeats)
+        summary["pairs_per_second_alone"] = count_examples(shard) / harness.seconds(alone, device, arguments.repeats)
     trainer = make_trainer(model, ranks, arguments.micro_batch_tokens)
-    runs: Runs = {"ours": our_step(trainer, groups)}
-    rows = {"ours": first_run(runs["ours"], device)}
+    ours = System(our_step(trainer, groups))
+    ours.warm_up(device)
     if device.type == "cuda":
-        result["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
-    if arguments.compile:
-        runs["ours, compiled"] = our_step(trainer, groups, compiled=True)
-    if arguments.ablation:
-        runs["ours, not fused"] = our_step(trainer, groups, fused=False)
-        runs["ours, not packed"] = our_step(trainer, groups, packed=False)
-        runs["ours, neither"] = our_step(trainer, groups, packed=False, fused=False)
-    if arguments.libraries:
-        runs["ours, default library"], runs["ours, oneDNN"] = (with_library(runs["ours"], on) for on in (False, True))
-    sizes = [1, 2, 4, 8, 16] if arguments.peer_batch_sizes is None else arguments.peer_batch_sizes
-    if sizes and ranks.size == 1:
+        summary["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+
+    others = our_variants(arguments, trainer, groups)
+    if arguments.peer_batch_sizes and ranks.size == 1:
         if find_spec("peft"):
-            add_peers(runs, rows, peers.peft_twin(model, raw_config, LORA.rank, LORA.alpha), trainer, groups, sizes)
+            others |= peers(steps.as_peft(model, raw_config), trainer, groups, arguments.peer_batch_sizes)
         else:
             print("transformers and peft are not installed, so no peer is measured")
+    for system in others.values():
+        system.warm_up(device)
+    systems = {"ours": ours} | others
+    results = {name: system.result for name, system in systems.items()}
+    check_losses(results, model.head.dtype)
 
-    for system, run in list(runs.items())[1:]:
-        rows[system] = rows.get(system, {}) | first_run(run, device)
-    check_losses(rows, dtype)
-    far_behind = {system: run for system, run in runs.items() if system == "TRL, default settings"}
-    timings = harness.time_side_by_side(
-        {s: r for s, r in runs.items() if s not in far_behind}, device, arguments.repeats
-    )
-    for system, samples in (timings | harness.time_side_by_side(far_behind, device, 1)).items():
-        pairs = rows[system].setdefault("pairs", count_examples(groups))
-        rows[system] |= {"seconds": samples, "pairs_per_second": pairs / statistics.median(samples)}
-    for row in rows.values():
-        row["ours_is_faster_by"] = rows[row.get("against", "ours")]["pairs_per_second"] / row["pairs_per_second"]
-    for system in {"ours", "ours, compiled"}.intersection(rows) if ranks.size == 1 else ["ours"]:
-        rows[system] |= efficiency(trainer, groups, statistics.median(rows[system]["seconds"]), arguments.peak_tflops)
+    time_systems(systems, count_examples(groups), device, arguments.repeats)
+    for name in ["ours", "ours, compiled"] if arguments.compile and ranks.size == 1 else ["ours"]:
+        results[name] |= throughput(trainer, groups, median(results[name]["seconds"]), arguments.peak_tflops)
     if ranks.size > 1:
-        result["scaling"] = rows["ours"]["pairs_per_second"] / sum(ranks.gather(result["pairs_per_second_alone"]))
+        summary["scaling"] = ours.result["pairs_per_second"] / sum(ranks.gather(summary["pairs_per_second_alone"]))
     if arguments.profile:
-        arguments.out.parent.mkdir(parents=True, exist_ok=True)
-        table = profile(runs["ours"], device, str(arguments.out.with_suffix(f".rank{ranks.rank}.trace.json")))
-        ranks.on_main(lambda: print(table))
-    return result | {"systems": {system: rows[system] for system in runs}}
+        profile(ours.step, ranks, arguments.out)
+    return summary | {"systems": results}
 
 
 def main() -> None:
@@ -177,7 +207,7 @@ def main() -> None:
         result = measure(arguments, ranks)
         if ranks.is_main:
             machine = harness.describe_machine(ranks.device, ["transformers", "peft", "trl"])
-            harness.write_json(arguments.out, machine | result)
+            harness.write_result(arguments.out, machine | result)
             columns = ["batch_size", "pairs_per_second", "ours_is_faster_by", "tokens_per_second", "mfu"]
             columns += ["extra_memory_gb", "loss_error"]
             table = [[name, *map(row.get, columns)] for name, row in result.pop("systems").items()]

@@ -146,9 +146,8 @@ def evaluate(options: EvalOptions) -> None:
                 from cplcore.evaluation.evaluate import evaluate_model
 
                 model = _open_model(options, ranks)
-                corpus = (
-                    read_test_set(corpora, model.prompting.languages, more_references, []) if options.data else None
-                )
+                languages = model.prompting.languages
+                corpus = read_test_set(corpora, languages, more_references, []) if options.data else None
                 report = evaluate_model(model, corpus, options.metrics, options.part(EvaluateSettings), folder)
         if ranks.is_main:
             print(report)
@@ -203,7 +202,7 @@ def init(options: InitOptions) -> None:
 
 def corpus(options: CorpusOptions) -> None:
     from cplcore.cli.download import fetch, is_url
-    from cplcore.corpus.inspection import print_corpus, write_split
+    from cplcore.corpus.split import print_corpus, write_split
 
     paths = [fetch(name) if is_url(name) else Path(name) for name in options.data]
     corpora = options.model_copy(update={"data": paths}).corpora()

@@ -1,4 +1,7 @@
-"""Files named by URL, downloaded once. `urlretrieve` would do, but it has no time limit."""
+"""Downloading a file once, into the cache.
+
+`urlretrieve` has no time limit, and pooch would keep a login page in place of the file.
+"""
 
 import re
 from collections.abc import Iterator
@@ -23,13 +26,24 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
+def fetch(url: str) -> Path:
+    """Return the local copy of an http(s) URL. Only a whole download enters the cache."""
+    with _naming_failures(url):
+        if not (path := _cached_path(url)).is_file():
+            with FileLock(path.parent / ".lock"):
+                if not path.is_file():  # another process may have held the lock to download it
+                    with atomic_file(path) as partial, partial.open("wb") as file, _naming_failures(url):
+                        _download(url, file, path.name)
+    return path
+
+
 def _cached_path(url: str) -> Path:
-    """It keeps the URL's file name, which tells a corpus's format and languages."""
+    """Return a path that keeps the URL's file name, which tells a corpus's format and languages."""
     name = re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path.rpartition("/")[2]), flags=re.ASCII)[-120:].lstrip(".")
     return cache_folder("downloads") / digest(url) / (name or "download")
 
 
-def _save(url: str, file: BinaryIO, label: str) -> None:
+def _download(url: str, file: BinaryIO, label: str) -> None:
     request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": f"cpl/{__version__}"})
     with urlopen(request, timeout=_TIMEOUT_SECONDS) as response, progress_bar(label, response.length or 0, "B") as bar:
         expected, bar.unit_scale = response.length, True
@@ -47,14 +61,3 @@ def _naming_failures(url: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, HTTPException) as error:
         raise UserError(f"cannot download {url}: {error}") from None
-
-
-def fetch(url: str) -> Path:
-    """The local copy of an http(s) URL. Only a whole download enters the cache."""
-    with _naming_failures(url):
-        if not (path := _cached_path(url)).is_file():
-            with FileLock(path.parent / ".lock"):
-                if not path.is_file():  # another process may have held the lock to download it
-                    with atomic_file(path) as partial, partial.open("wb") as file, _naming_failures(url):
-                        _save(url, file, path.name)
-    return path

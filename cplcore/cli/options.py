@@ -1,4 +1,4 @@
-"""Each verb's options: the settings of the parts that it calls, and its files. Flags, --config and recipes use them."""
+"""Each command's options: the settings that it takes, and its files. Flags, --config and recipes all fill these."""
 
 import os
 from pathlib import Path
@@ -57,9 +57,8 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     def _check(self) -> None:
         self.require("model")
         self.check_against(len(self.corpora()), bool(self.valid_data), bool(self.valid_corpus), self.dtype)
-        if (self.valid_ref or self.valid_docs) and not (
-            self.valid_corpus or (self.valid_data and self.objective == "sft")
-        ):
+        validates_on_corpus = self.valid_corpus or (self.valid_data and self.objective == "sft")
+        if (self.valid_ref or self.valid_docs) and not validates_on_corpus:
             raise UserError(
                 "--valid-ref and --valid-docs go with --valid-data and --objective sft, or with --valid-corpus"
             )
@@ -120,7 +119,8 @@ class EvalOptions(EvaluateSettings, ModelSettings, SeveralCorpora):
         if self.hyp:
             if self.model or self.adapter or self.rerank or self.cxmi or self.contrastive:
                 raise UserError("--hyp scores files; leave out --model, --adapter, --rerank, --cxmi and --contrastive")
-            if decoding := "--mbr" if self.mbr else "--beams" * (self.beams > 1):
+            if self.mbr or self.beams > 1:
+                decoding = "--mbr" if self.mbr else "--beams"
                 raise UserError(f"--hyp scores files, and {decoding} decodes with a model; leave out one of them")
             if (self.docs or self.directions) and not (self.ref or self.data) and all(map(Path.is_dir, self.hyp)):
                 raise UserError(f"--hyp needs --ref, or a corpus with references as --data, to score {self.hyp[0]}")
@@ -197,34 +197,34 @@ class RunOptions(Settings):
     dry_run: bool = option(False, "print the plan and check files, models and extras, but run nothing")
 
 
-class Verb(NamedTuple):
+class Subcommand(NamedTuple):
     options: type[Settings]
-    first: str  # the options that everyone needs, which head its --help
+    main_options: str  # those that most runs need, which head its --help
     positional: str | None = None  # the one that is given without a flag
 
 
-VERBS = {
-    "train": Verb(TrainOptions, "objective model adapter data src_lang tgt_lang out"),
-    "sample": Verb(SampleOptions, "model adapter data metric out"),
-    "rounds": Verb(RoundsOptions, "model adapter data valid_corpus rounds metric out"),
-    "eval": Verb(EvalOptions, "model adapter hyp data metrics out"),
-    "translate": Verb(TranslateOptions, "model adapter data src_lang tgt_lang out"),
-    "corpus": Verb(CorpusOptions, "data ref src_lang tgt_lang out", positional="data"),
-    "init": Verb(InitOptions, "architecture data src_lang tgt_lang vocab_size out"),
-    "export": Verb(ExportOptions, "model adapter out"),
-    "run": Verb(RunOptions, "recipe out", positional="recipe"),
+SUBCOMMANDS = {
+    "train": Subcommand(TrainOptions, "objective model adapter data src_lang tgt_lang out"),
+    "sample": Subcommand(SampleOptions, "model adapter data metric out"),
+    "rounds": Subcommand(RoundsOptions, "model adapter data valid_corpus rounds metric out"),
+    "eval": Subcommand(EvalOptions, "model adapter hyp data metrics out"),
+    "translate": Subcommand(TranslateOptions, "model adapter data src_lang tgt_lang out"),
+    "corpus": Subcommand(CorpusOptions, "data ref src_lang tgt_lang out", positional="data"),
+    "init": Subcommand(InitOptions, "architecture data src_lang tgt_lang vocab_size out"),
+    "export": Subcommand(ExportOptions, "model adapter out"),
+    "run": Subcommand(RunOptions, "recipe out", positional="recipe"),
 }
 
 
 def input_files(options: Settings) -> dict[Path, str]:
-    """The local files and folders that the options name, each with its flag."""
-    found = {}
+    """Return the local files and folders that the options name, each with its flag."""
+    files = {}
     for name, given in options:
         for value in given if isinstance(given, list) else [given]:
             if isinstance(value, str) and name.endswith(("metric", "metrics", "metric_models")):
-                value = value.partition("=")[2] or value.rpartition(":")[0]
+                value = value.partition("=")[2] or value.rpartition(":")[0]  # as in NAME=MODEL, or FILE:FUNCTION
             elif name == "out" or not (isinstance(value, Path) or name in ("data", "model", "adapter", "recipe")):
                 continue
             if value and os.path.exists(value):
-                found[Path(value)] = flag(name)
-    return found
+                files[Path(value)] = flag(name)
+    return files

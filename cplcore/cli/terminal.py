@@ -1,6 +1,5 @@
-"""Messages on the terminal, each once however many ranks have it."""
+"""What a command shows on the terminal: its log, and its error as one line, once however many ranks have it."""
 
-import hashlib
 import io
 import logging
 import os
@@ -13,67 +12,30 @@ from datetime import timedelta
 from typing import Any
 
 from cplcore.runtime.errors import Interrupted, UserError, log, progress_log
+from cplcore.runtime.files import digest
 from cplcore.runtime.progress import redraws
-from cplcore.runtime.signals import die_with_recipe
 
 WARNING_MARK, ERROR_MARK = "warning: ", "error: "
-_PATIENCE = timedelta(seconds=20)
+_STORE_TIMEOUT = timedelta(seconds=20)
 
 
-class _Marked(logging.Formatter):
+class _MarkingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        is_progress = record.name == progress_log.name and redraws()
-        mark = "\r" if is_progress else WARNING_MARK if record.levelno == logging.WARNING else ""
-        return mark + super().format(record)
+        text = super().format(record)
+        if record.name == progress_log.name and redraws():
+            return "\r" + text  # as a bar begins, so that `cpl run` shows it
+        return WARNING_MARK + text if record.levelno == logging.WARNING else text
 
 
 def log_to_stderr() -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Marked())
+    handler.setFormatter(_MarkingFormatter())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
-def _store() -> Any:
-    """None outside torchrun, whose own process keeps this store: before the ranks meet, and after one has died."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.environ.get("WORLD_SIZE", "1") == "1":
-        return None
-    import torch.distributed as dist  # only now: a mistake in a flag does not otherwise wait for PyTorch
-
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PATIENCE)
-    return dist.PrefixStore(f"cpl/errors/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-
-
-def print_once(text: str, may_be_an_echo: bool = False) -> None:
-    """Most errors are every rank's, so the ranks settle through torchrun's store which one prints each.
-
-    An echo is an error that another rank's may have caused, such as a lost connection. It yields to any other.
-    """
-    key, store = hashlib.sha256(text.encode(errors="replace")).hexdigest(), None
-    with suppress(RuntimeError):  # without the store, better twice than never
-        store = _store()
-        if store is not None and may_be_an_echo and store.check(["printed"]):
-            return
-        if store is not None and store.add(key, 1) > 1:
-            # torchrun ends all ranks as soon as one has gone, so none goes before the text is out.
-            store.wait([f"{key}/printed"])
-            return
-    past_the_bar = "\n" * (os.environ.get("RANK", "0") != "0")  # rank 0's progress bar may hold the line
-    sys.stderr.write(f"{past_the_bar}{text}\n")
-    sys.stderr.flush()
-    if store is not None:
-        with suppress(RuntimeError):
-            store.multi_set([f"{key}/printed", "printed"], ["", ""])
-
-
-def _fail(message: str) -> int:
-    print_once(ERROR_MARK + " ".join(message.splitlines()))
-    return 2
-
-
 def exit_status(work: Callable[[], object]) -> int:
-    """Do a process's work, and turn its errors into one line."""
-    die_with_recipe()
+    """Do a process's work, print its error if there is one, and return its exit status."""
     log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack the tables' ±
@@ -91,6 +53,36 @@ def exit_status(work: Callable[[], object]) -> int:
     except Exception:
         if "RANK" not in os.environ:
             raise
-        print_once(traceback.format_exc(), may_be_an_echo=True)
+        _print_once(traceback.format_exc(), unless_any_printed=True)  # another rank's failure may have caused it
         return 1
     return 0
+
+
+def _fail(message: str) -> int:
+    _print_once(ERROR_MARK + " ".join(message.splitlines()))
+    return 2
+
+
+def _print_once(text: str, unless_any_printed: bool = False) -> None:
+    """Print an error on the first rank that has it.
+
+    The ranks agree through torchrun's store, which works even before they have joined, and after one has died.
+    """
+    key = digest(text)
+    store: Any = None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1":
+        from torch.distributed import PrefixStore, TCPStore
+
+        with suppress(RuntimeError):  # without the store, better twice than never
+            client = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_STORE_TIMEOUT)
+            store = PrefixStore(f"cpl/errors/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", client)
+            if unless_any_printed and store.check(["printed"]):
+                return
+            if store.add(key, 1) > 1:
+                store.wait([f"{key}/printed"])  # if we left first, torchrun would kill the rank that prints
+                return
+    line_break = "" if os.environ.get("RANK", "0") == "0" else "\n"  # rank 0's progress bar may hold the line
+    print(f"{line_break}{text}\n", end="", file=sys.stderr, flush=True)
+    if store is not None:
+        with suppress(RuntimeError):
+            store.multi_set([f"{key}/printed", "printed"], ["", ""])

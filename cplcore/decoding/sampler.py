@@ -1,4 +1,4 @@
-"""From hidden states to next tokens. The caller brings the random numbers, so no batch can change them."""
+"""From hidden states to next tokens. The caller supplies the random numbers, so batching cannot change a sample."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,65 +16,66 @@ from cplcore.runtime.devices import to_device
 UNIFORMS_PER_TOKEN = 2
 GREEDY = -1.0  # in place of a row's uniform numbers
 NOT_FINITE = -1  # in place of its token
-_ROWS_AT_ONCE = 256  # bounds the memory of the logits
+_CHUNK_ROWS = 256  # bounds the memory of the logits
 
 
 @dataclass(frozen=True)
 class Sampling:
+    # The repr is part of each output's key in a journal, so renaming anything here would stop runs from resuming.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
 
 
-def _invert(weights: Tensor, uniform: Tensor | float) -> Tensor:
-    """[rows, 1]: the index at which a row's running sum of `weights` passes the fraction `uniform` of their total."""
+def _inverse_cdf(weights: Tensor, uniform: Tensor | float) -> Tensor:
+    """Return the index [rows, 1] at which each row's running sum passes the fraction `uniform` of its total."""
     running = weights.double().cumsum(1)
     return torch.searchsorted(running, uniform * running[:, -1:], right=True).clamp(max=weights.shape[1] - 1)
 
 
-def _largest(logits: Tensor, count: int) -> Tensor:
-    """Each row's `count` largest logits, in falling order. They lie in the `count` blocks with the largest peaks."""
+def _top_k(logits: Tensor, count: int) -> Tensor:
+    """Return each row's `count` largest logits, sorted. They lie in the `count` blocks with the largest maxima."""
     width = math.isqrt(logits.shape[1] // count)
     blocks, rows = logits.unfold(1, width, width), torch.arange(len(logits), device=logits.device)[:, None]
     best = blocks[rows, blocks.amax(2).topk(count, sorted=False).indices].flatten(1)
     return torch.cat([best, logits[:, blocks.shape[1] * width :]], 1).topk(count).values.float()
 
 
-def _nucleus_floors(
+def _top_p_floors(
     logits: Tensor, sampling: Sampling, share: Tensor | float, backend: Backend, softcap: float | None
 ) -> Tensor:
-    """The logit at which a row's weights, from the largest down, pass that `share` of their total.
+    """Return the logit at which each row's weights, from the largest down, pass that `share` of their total.
 
-    A radix selection finds it byte by byte, with one pass for each: two in 16 bits.
+    A radix selection finds it byte by byte, with one pass over the logits for each byte.
     """
     keys = logits.new_zeros(len(logits), 1, dtype=torch.int64)
     for shift in reversed(range(0, 8 * logits.itemsize, 8)):
         weights = byte_weights(logits, keys, shift, sampling.temperature, backend, softcap)
         running = weights.cumsum(1, dtype=torch.float64)
-        wanted = share * running[:, -1:]
-        byte = torch.searchsorted(running, wanted, right=True).clamp(max=255)
+        target = share * running[:, -1:]
+        byte = torch.searchsorted(running, target, right=True).clamp(max=255)
         # What is left to pass, as a share of that byte's weight. Below 1, so that the next byte has a logit too.
-        share = (1 - (running.gather(1, byte) - wanted) / weights.gather(1, byte)).clamp(0, 1 - 1e-9)
+        share = (1 - (running.gather(1, byte) - target) / weights.gather(1, byte)).clamp(0, 1 - 1e-9)
         keys = keys * 256 + byte
     return logits_from_keys(keys, logits.dtype).float()
 
 
 def _floors(logits: Tensor, sampling: Sampling, backend: Backend, softcap: float | None) -> Tensor:
-    """[rows, 1]: the least logit that top-k, and then top-p, keeps. Logits that tie with it are all kept."""
+    """Return the least logit [rows, 1] that top-k, and then top-p, keeps. Logits that tie with it are all kept."""
     top_p = sampling.top_p if sampling.top_p and sampling.top_p < 1 else None
     if not sampling.top_k or sampling.top_k >= logits.shape[1]:
         if top_p:
-            return _nucleus_floors(logits, sampling, top_p, backend, softcap)
+            return _top_p_floors(logits, sampling, top_p, backend, softcap)
         return logits.new_full((len(logits), 1), -torch.inf, dtype=torch.float32)
-    largest = _largest(logits, sampling.top_k)
+    largest = _top_k(logits, sampling.top_k)
     if not top_p:
         return largest[:, -1:]
     # The total takes a pass, since any number of logits may tie with the last of the largest.
     width = math.isqrt(logits.shape[1])
     peaks, sums = block_weights(logits, largest[:, -1:], width, sampling.temperature, backend, softcap)
-    weights, of_peaks = (_weights(own, largest[:, :1], sampling, softcap) for own in (largest, peaks))
-    wanted = top_p * (sums * of_peaks).sum(1, keepdim=True, dtype=torch.float64)
-    last = torch.searchsorted(weights.cumsum(1, dtype=torch.float64), wanted, right=True)
+    weights, peak_weights = (_weights(values, largest[:, :1], sampling, softcap) for values in (largest, peaks))
+    target = top_p * (sums * peak_weights).sum(1, keepdim=True, dtype=torch.float64)
+    last = torch.searchsorted(weights.cumsum(1, dtype=torch.float64), target, right=True)
     return largest.gather(1, last.clamp(max=sampling.top_k - 1))
 
 
@@ -85,10 +86,10 @@ def _weights(logits: Tensor, top: Tensor, sampling: Sampling, softcap: float | N
 def draw(
     logits: Tensor, uniforms: Tensor, sampling: Sampling, backend: Backend, softcap: float | None = None
 ) -> Tensor:
-    """One token for each row of logits [rows, V], from uniform numbers [rows, 2].
+    """Draw one token for each row of logits [rows, V], from uniform numbers [rows, 2].
 
-    First a block, then a token in it: one pass over the logits weighs the blocks, and only the chosen one is read
-    again. With sqrt(V) boundaries in place of V, rounding also rarely moves a draw.
+    The first number picks a block, and the second a token in it: one pass weighs the blocks, and only the chosen one is
+    read again. With sqrt(V) boundaries in place of V, rounding also rarely moves a draw.
     """
     width, vocabulary = math.isqrt(logits.shape[1]), logits.shape[1]
     floors = _floors(logits, sampling, backend, softcap)
@@ -100,9 +101,9 @@ def draw(
     def weights(values: Tensor) -> Tensor:
         return _weights(values, top, sampling, softcap) * (values >= floors)
 
-    tokens = _invert(sums * weights(peaks), uniforms[:, :1]) * width + torch.arange(width, device=logits.device)
+    tokens = _inverse_cdf(sums * weights(peaks), uniforms[:, :1]) * width + torch.arange(width, device=logits.device)
     in_block = weights(logits.gather(1, tokens.clamp(max=vocabulary - 1)).float()) * (tokens < vocabulary)
-    return tokens.gather(1, _invert(in_block, uniforms[:, 1:]))[:, 0].where(sums.sum(1) > 0, NOT_FINITE)
+    return tokens.gather(1, _inverse_cdf(in_block, uniforms[:, 1:]))[:, 0].where(sums.sum(1) > 0, NOT_FINITE)
 
 
 class Sampler:
@@ -120,24 +121,27 @@ class Sampler:
         self.scale, self.bias = scale, bias
         # A head may have more rows than the tokenizer has tokens. All are multiplied, since their number is round.
         self.head, self.vocabulary = head, min(int(known_ids[-1]) + 1, len(head))
-        self.gaps = to_device(np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True), head.device)
+        unused_ids = np.setdiff1d(np.arange(self.vocabulary), known_ids, assume_unique=True)
+        self.unused_ids = to_device(unused_ids, head.device)
 
     def __call__(self, hidden: Tensor, uniforms: Tensor, backend: Backend) -> Tensor:
-        """The next token of each row, without waiting for the device."""
+        """Return the next token of each row, without waiting for the device."""
         chunks = []
-        for own, numbers in zip(hidden.split(_ROWS_AT_ONCE), uniforms.split(_ROWS_AT_ONCE), strict=True):
-            logits = linear(own, self.head, self.bias)[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf)
+        for rows, numbers in zip(hidden.split(_CHUNK_ROWS), uniforms.split(_CHUNK_ROWS), strict=True):
+            logits = linear(rows, self.head, self.bias)[:, : self.vocabulary].index_fill_(
+                1, self.unused_ids, -torch.inf
+            )
             chunks.append(draw(logits, numbers, self.sampling, backend, self.softcap))
         return torch.cat(chunks)
 
-    def likeliest(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The float32 log-probabilities [rows, count] of each row's likeliest tokens, and those tokens.
+    def top_logprobs(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Return the float32 log-probabilities [rows, count] of each row's likeliest tokens, and those tokens.
 
         As in transformers, ids without a token have their share of the probability. Here they come last.
         """
         chunks = []
-        for own in hidden.split(_ROWS_AT_ONCE):
-            logits = apply_softcap(linear(own, self.head, self.bias), self.softcap)
+        for rows in hidden.split(_CHUNK_ROWS):
+            logits = apply_softcap(linear(rows, self.head, self.bias), self.softcap)
             logprobs = (logits if self.scale == 1 else logits * self.scale).log_softmax(1, dtype=torch.float32)
-            chunks.append(logprobs[:, : self.vocabulary].index_fill_(1, self.gaps, -torch.inf).topk(count))
+            chunks.append(logprobs[:, : self.vocabulary].index_fill_(1, self.unused_ids, -torch.inf).topk(count))
         return torch.cat([chunk.values for chunk in chunks]), torch.cat([chunk.indices for chunk in chunks])

@@ -1,48 +1,118 @@
-"""The metrics. A new one is a module with a `Metric`, and a line in `METRICS`."""
+"""The table of metrics. To add one, subclass `base.Metric`, and give it an import function and a line in `METRICS`.
 
+`cpl --help` reads this file, so a metric's class, with the libraries that it needs, is imported only when it is used.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cplcore.runtime.errors import UserError
 
 
-class NotForDirection(UserError):
+class UnsupportedDirection(UserError):
     """The metric cannot score these languages, though it may score others."""
 
 
-class Listing(NamedTuple):
-    place: str  # module:class, which takes the metric's name, `MetricSettings` and `Ranks`
-    model: tuple[str, str] = ("", "")  # its key in --metric-models, and the default
-    can_rank: bool = False  # single candidates, and not only report on a test set
-    by_direction: bool = True  # one is made for each direction of a mix, and sees those sentences alone
+class MetricSpec(NamedTuple):
+    import_class: Callable[[], type]  # the class is called with the metric's name, `MetricSettings` and `Ranks`
+    model: tuple[str, str] = ("", "")  # its key in --metric-models, and the default model
+    can_rank: bool = False  # whether it scores single candidates, besides whole test sets
+    multilingual: bool = False  # whether one instance scores all directions of a mix
 
 
-_MULTILINGUAL = {"can_rank": True, "by_direction": False}
+def _surface() -> type:
+    from cplcore.metrics.surface import SurfaceMetric
+
+    return SurfaceMetric
+
+
+def _comet() -> type:
+    from cplcore.metrics.comet import CometMetric
+
+    return CometMetric
+
+
+def _metricx() -> type:
+    from cplcore.metrics.transformer_metrics import MetricX
+
+    return MetricX
+
+
+def _coherence() -> type:
+    from cplcore.metrics.transformer_metrics import Coherence
+
+    return Coherence
+
+
+def _alti() -> type:
+    from cplcore.metrics.transformer_metrics import Alti
+
+    return Alti
+
+
+def _blonde() -> type:
+    from cplcore.metrics.english import Blonde
+
+    return Blonde
+
+
+def _entity_consistency() -> type:
+    from cplcore.metrics.english import EntityConsistency
+
+    return EntityConsistency
+
+
+def _entity_accuracy() -> type:
+    from cplcore.metrics.english import EntityAccuracy
+
+    return EntityAccuracy
+
+
+def _markers() -> type:
+    from cplcore.metrics.english import MarkerAccuracy
+
+    return MarkerAccuracy
+
+
+def _fluency() -> type:
+    from cplcore.metrics.judge import Fluency
+
+    return Fluency
+
+
+def _gemba_esa() -> type:
+    from cplcore.metrics.judge import GembaEsa
+
+    return GembaEsa
+
+
 _COMET = "comet", "Unbabel/wmt22-comet-da"
 _METRICX = "metricx", "google/metricx-24-hybrid-xl-v2p6"
-_SPACY, _JUDGE = ("spacy", "en_core_web_sm"), ("judge", "")
-_BLONDE = ("blonde", *(f"blonde-{kind}" for kind in ("tense", "pronoun", "entity", "dm")))
+_SPACY = "spacy", "en_core_web_sm"
+_JUDGE = "judge", ""
+_BLONDE = "blonde", "blonde-tense", "blonde-pronoun", "blonde-entity", "blonde-dm"
 _MARKERS = ("markers", *(f"markers-{kind}" for kind in ("contrast", "cause", "condition", "conjunction", "temporal")))
 COMET_WITH_CONTEXT = ("d-comet", "comet-mean")
 COMET_FAMILY = ("comet", *COMET_WITH_CONTEXT, "cometkiwi", "xcomet")
 
 METRICS = {
-    **dict.fromkeys(("bleu", "chrf", "chrf++"), Listing("surface:SurfaceMetric", can_rank=True)),
-    **dict.fromkeys(("comet", *COMET_WITH_CONTEXT), Listing("comet:CometMetric", _COMET, **_MULTILINGUAL)),
-    "cometkiwi": Listing("comet:CometMetric", ("cometkiwi", "Unbabel/wmt22-cometkiwi-da"), **_MULTILINGUAL),
-    "xcomet": Listing("comet:CometMetric", ("xcomet", "Unbabel/XCOMET-XL"), **_MULTILINGUAL),
-    **dict.fromkeys(("metricx", "metricx-qe"), Listing("metricx:MetricX", _METRICX, **_MULTILINGUAL)),
-    "coherence": Listing("coherence:CoherenceMetric", ("coherence", "princeton-nlp/sup-simcse-roberta-base")),
-    "alti": Listing("alti:AltiMetric", ("alti", "facebook/nllb-200-distilled-600M")),
-    **dict.fromkeys(_BLONDE, Listing("blonde:BlondeMetric", _SPACY)),
-    "entity-consistency": Listing("discourse:EntityConsistency", _SPACY),
-    "entity-accuracy": Listing("discourse:EntityAccuracy", _SPACY),
-    **dict.fromkeys(_MARKERS, Listing("discourse:MarkerAccuracy", _SPACY)),
-    "fluency": Listing("judge:Fluency", _JUDGE),
-    "gemba-esa": Listing("judge:GembaEsa", _JUDGE),
+    **dict.fromkeys(("bleu", "chrf", "chrf++"), MetricSpec(_surface, can_rank=True)),
+    **dict.fromkeys(("comet", *COMET_WITH_CONTEXT), MetricSpec(_comet, _COMET, can_rank=True, multilingual=True)),
+    "cometkiwi": MetricSpec(_comet, ("cometkiwi", "Unbabel/wmt22-cometkiwi-da"), can_rank=True, multilingual=True),
+    "xcomet": MetricSpec(_comet, ("xcomet", "Unbabel/XCOMET-XL"), can_rank=True, multilingual=True),
+    **dict.fromkeys(("metricx", "metricx-qe"), MetricSpec(_metricx, _METRICX, can_rank=True, multilingual=True)),
+    "coherence": MetricSpec(_coherence, ("coherence", "princeton-nlp/sup-simcse-roberta-base")),
+    "alti": MetricSpec(_alti, ("alti", "facebook/nllb-200-distilled-600M")),
+    **dict.fromkeys(_BLONDE, MetricSpec(_blonde, _SPACY)),
+    "entity-consistency": MetricSpec(_entity_consistency, _SPACY),
+    "entity-accuracy": MetricSpec(_entity_accuracy, _SPACY),
+    **dict.fromkeys(_MARKERS, MetricSpec(_markers, _SPACY)),
+    "fluency": MetricSpec(_fluency, _JUDGE),
+    "gemba-esa": MetricSpec(_gemba_esa, _JUDGE),
 }
-DEFAULT_MODELS = dict(listing.model for listing in METRICS.values() if listing.model[0])
+DEFAULT_MODELS = dict(spec.model for spec in METRICS.values() if spec.model[0])
 
 
-def model_slot(name: str) -> str:
-    """The key of --metric-models that names a metric's model, if it has one."""
+def metric_model_key(name: str) -> str:
+    """Return the key in --metric-models that names the metric's model, or "" if it has no model."""
     return METRICS[name].model[0] if name in METRICS else ""

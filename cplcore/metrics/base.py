@@ -1,57 +1,55 @@
-"""What every metric offers."""
+"""The interface of a metric, and how its results are journaled."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cplcore.corpus.corpus import Sentence
-from cplcore.corpus.formats.segment import Segment
+from cplcore.corpus.corpus import Segment, Sentence
 from cplcore.runtime.journal import Journal
 
 Statistics = NDArray[np.float64]
-ByName = dict[str, list[float]]  # under each name, a figure for each output
+ScoresByName = dict[str, list[float]]  # each list has a value for each output
 
 
-class Metric(Protocol):
-    """Metrics inherit from this, for its defaults."""
+class Metric:
+    """A metric reports on a test set with `statistics` and `aggregate`, and ranks with `score_candidates`."""
 
     name: str
     signature: str  # all that a score depends on, besides the texts
-    is_journaled: bool = True  # not if it is quick, or if its signature could miss a change
-    higher_is_better: bool = True
-    needs_reference: bool = True
-    needs_source: bool = False
-    needs_documents: bool = False
-    rates_documents: bool = False  # each as a whole, so that its segments are no sample
+    is_journaled = True  # False if the metric is quick, or if its signature could miss a change
+    higher_is_better = True
+    needs_reference = True
+    needs_source = False
+    needs_documents = False
+    rates_documents = False  # True if it rates a document as a whole, so that only documents can be resampled
     tallies: tuple[str, ...] = ()  # what it counts beside the score, such as over-long segments
-    left_out: Mapping[str, str] = {}  # the directions of a mix that it does not apply to, and why
+    left_out: Mapping[str, str] = {}  # the directions of a mix that it cannot score, each with the reason
 
     def signature_in(self, direction: str) -> str:
         return self.signature
 
     def prepare(self, test_set: Sequence[Sentence]) -> None:
-        """See the whole, before `statistics` gets its parts."""
-        return
-
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
-        """If it `can_rank`: scores from 0 to 1 under its name and those of its parts, and 0 or 1 under any tallies."""
-        raise NotImplementedError
+        """Look at the whole test set, before `statistics` gets it in chunks."""
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        """[segments, k]: figures that add up over any set of segments, which is what resampling needs."""
+        """Return sufficient statistics, [segments, k]. They add up over any set of segments, as resampling needs."""
+        raise NotImplementedError
 
     def aggregate(self, sums: Statistics) -> float:
-        """The reported score of segments whose statistics add up to `sums` [k]. A 0 to 1 scale is times 100."""
+        """Return the reported score of segments whose statistics add up to `sums`. 0 to 1 is reported as 0 to 100."""
+        raise NotImplementedError
 
     def counts(self, sums: Statistics) -> dict[str, int]:
-        """What else the statistics tell, such as how many segments were too long."""
+        """Return the counts that are reported beside the score."""
         return {}
+
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
+        """Return scores from 0 to 1 under the metric's name and its parts' names, and 0 or 1 under any `tallies`."""
+        raise NotImplementedError
 
     def release(self) -> None:
         """Free the device's memory. The weights go back to it when they are next needed."""
-        return
 
 
 class RatioMetric(Metric):
@@ -60,7 +58,7 @@ class RatioMetric(Metric):
     scale = 100.0
 
     def aggregate(self, sums: Statistics) -> float:
-        """NaN where nothing was scored: any number would be taken for a result."""
+        # If nothing was scored, any number would be taken for a result.
         return float(self.scale * sums[0] / sums[1]) if sums[1] else float("nan")
 
     def counts(self, sums: Statistics) -> dict[str, int]:
@@ -70,11 +68,12 @@ class RatioMetric(Metric):
         return np.array(rows, np.float64).reshape(len(rows), 2 + len(self.tallies))
 
 
+def journal_for(metric: Metric, journal: Journal) -> Journal:
+    """Return `journal`, or one that stores nothing if the metric's results must not be stored."""
+    return journal if metric.is_journaled else Journal(None, journal.ranks, journal.shown)
+
+
 def mix_key(sentences: Sequence[Sentence]) -> Callable[[Iterable[Sentence | Segment]], list[object]]:
-    """What rows add to their key in a journal: in a mix, their directions. One direction is in the signature."""
+    """Return a function that lists rows' directions for a journal key. Outside a mix, the signature is enough."""
     is_mix = len({sentence.direction for sentence in sentences}) > 1
     return lambda rows: [row.direction for row in rows] if is_mix else []
-
-
-def journal_for(metric: Metric, journal: Journal) -> Journal:
-    return journal if metric.is_journaled else Journal(None, journal.ranks, journal.shown)

@@ -1,4 +1,7 @@
-"""A user's own scoring function: given, or named as `package.module:function` or `path/to/file.py:function`."""
+"""A user's scoring function as a metric: given in Python, or named as `package.module:function` or `file.py:function`.
+
+A named function's signature hashes its file and the user's files that it imports, so an edit invalidates stored scores.
+"""
 
 import ast
 import copy
@@ -15,114 +18,62 @@ from typing import Any
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import require_language
-from cplcore.metrics.base import ByName, RatioMetric, Statistics
+from cplcore.metrics.base import RatioMetric, ScoresByName, Statistics
 from cplcore.runtime.cache import make_room
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
 from cplcore.settings import MetricSettings
 
 
-def _imported(file: Path, root: Path) -> Iterator[Path]:
-    """Each module that an import statement in `file` may stand for, as a path without its suffix."""
-    for node in ast.walk(ast.parse(file.read_bytes(), file)):
-        if isinstance(node, ast.Import):
-            yield from (root.joinpath(*alias.name.split(".")) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            start = file.parents[node.level - 1] if node.level else root
-            yield from (start.joinpath(*(node.module or "").split("."), alias.name) for alias in node.names)
-
-
-def own_imports(file: Path, root: Path) -> list[Path]:
-    """The files under `root`, the folder that `file` is imported from, that it imports directly or through others.
-
-    `modulefinder` fails on namespace packages, and `sys.modules` lacks what a function imports only when it runs.
-    """
-    # Among installed libraries, only the file's own package is the user's.
-    own = root / file.relative_to(root).parts[0] if root.name in ("site-packages", "dist-packages") else root
-    found = [file]
-    for importer in found:
-        for module in (importer.with_suffix(""), *_imported(importer, root)):
-            for step in (step for step in (module, *module.parents) if step != root and step.is_relative_to(own)):
-                paths = step.with_name(f"{step.name}.py"), step / "__init__.py"
-                found += [path for path in paths if path.is_file() and path not in found]
-    return sorted(found[1:])
-
-
-def _import(where: str) -> ModuleType:
-    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
-    if file and not file.is_file():
-        raise UserError(f"{where}: no such file")
-    # The installed command, unlike `python sample.py`, has no folder of the user's on its path.
-    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    if not file:
-        return importlib.import_module(where)
-    # Under a name of its own, since the file may be called metrics.py or comet.py.
-    name = f"cpl_metric_{file_digest(file)}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(file)
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    return module
-
-
-def _source_signature(module: ModuleType) -> str:
-    if not (name := getattr(module, "__file__", None)):
-        return "file:none"
-    file = Path(name).absolute()
-    root = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]
-    imports = [file_digest(path) for path in own_imports(file, root)] if file.suffix == ".py" else []
-    return f"file:{file_digest(file)[:12]}" + f"|imports:{digest(imports)[:12]}" * bool(imports)
-
-
 class FunctionMetric(RatioMetric):
-    """`function(sources, outputs, references)` takes three lists of one length, and returns as many scores."""
+    """Calls `function(sources, outputs, references)`, which takes three equally long lists and returns the scores."""
 
     def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
-        # A function in memory may change with no trace in any file.
-        self.name, self.signature, self.is_journaled = name, f"function:{name}", function is None
-        self._function = self._find() if function is None else function
-        self.needs_reference = getattr(self._function, "needs_reference", True)
-        self.needs_source = getattr(self._function, "needs_source", False)
-        self.needs_languages = getattr(self._function, "needs_languages", False)
+        self.name, self.signature = name, f"function:{name}"
+        self.is_journaled = function is None  # a function in memory may change with no trace in any file
+        if function is None:
+            location, _, attribute = name.rpartition(":")
+            with self._users_code():
+                module = _import_module(location)
+                self.signature += f"|{_source_signature(module)}"
+            function = getattr(module, attribute, None)
+            if not callable(function):
+                raise UserError(f"metric {name}: no such function{did_you_mean(attribute, dir(module))}")
+        self._function = function
+        self.needs_reference = getattr(function, "needs_reference", True)
+        self.needs_source = getattr(function, "needs_source", False)
+        self.needs_languages = getattr(function, "needs_languages", False)
 
     def with_languages(self, settings: MetricSettings) -> "FunctionMetric":
-        """Passing them on by keyword, if the function asks for them."""
+        """Return a metric that passes the languages to the function, if the function asks for them."""
         if not self.needs_languages:
             return self
         source, target = (
             require_language(settings.language(side, self.name)).simplify_script().to_tag()
             for side in ("src_lang", "tgt_lang")
         )
-        own = copy.copy(self)
-        own._function = partial(self._function, src_lang=source, tgt_lang=target)
-        own.signature += f"|languages:{source}>{target}"
-        return own
-
-    def _find(self) -> Callable[..., Any]:
-        where, _, attribute = self.name.rpartition(":")
-        with self._users_code():
-            module = _import(where)
-            self.signature += f"|{_source_signature(module)}"
-        if not callable(function := getattr(module, attribute, None)):
-            raise UserError(f"metric {self.name}: no such function{did_you_mean(attribute, dir(module))}")
-        return function
+        metric = copy.copy(self)
+        metric._function = partial(self._function, src_lang=source, tgt_lang=target)
+        metric.signature += f"|languages:{source}>{target}"
+        return metric
 
     @contextmanager
     def _users_code(self) -> Iterator[None]:
+        """Turn an exception in the user's code into a one-line error that names the file and line."""
         try:
             yield
         except UserError:
             raise
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            is_theirs = place.filename != __file__ and not place.filename.startswith("<")
-            at = f"{place.filename}:{place.lineno}: " if is_theirs else ""
-            raise UserError(f"metric {self.name}: {at}{type(error).__name__}: {error}") from None
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            in_users_file = frame.filename != __file__ and not frame.filename.startswith("<")
+            location = f"{frame.filename}:{frame.lineno}: " if in_users_file else ""
+            raise UserError(f"metric {self.name}: {location}{type(error).__name__}: {error}") from None
 
     def _scores(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[float]:
         if not outputs:
             return []
-        make_room(math.inf)  # it may load a model of any size
+        make_room(math.inf)  # the function may load a model of any size
         with self._users_code():
             returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences])
             scores = [float(score) for score in returned]
@@ -133,12 +84,64 @@ class FunctionMetric(RatioMetric):
                 raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
         return scores
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
-        return {self.name: self._scores(sentences, outputs)}
-
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        scored = [n for n, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
+        scored = [i for i, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
         rows = self._table([(0, 0)] * len(sentences))
-        rows[scored, 0] = self._scores([sentences[n] for n in scored], [outputs[n] for n in scored])
+        rows[scored, 0] = self._scores([sentences[i] for i in scored], [outputs[i] for i in scored])
         rows[scored, 1] = 1
         return rows
+
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
+        return {self.name: self._scores(sentences, outputs)}
+
+
+def _import_module(location: str) -> ModuleType:
+    file = Path(location).expanduser().resolve() if location.endswith(".py") else None
+    if file and not file.is_file():
+        raise UserError(f"{location}: no such file")
+    # The installed command, unlike `python sample.py`, has no folder of the user's on its path.
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    if not file:
+        return importlib.import_module(location)
+    name = f"cpl_metric_{file_digest(file)}"  # not the file's name, which may be metrics.py or comet.py
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def _source_signature(module: ModuleType) -> str:
+    if not (filename := getattr(module, "__file__", None)):
+        return "file:none"
+    file = Path(filename).absolute()
+    signature = f"file:{file_digest(file)[:12]}"
+    root = file.parents[module.__name__.count(".") + hasattr(module, "__path__")]  # its entry in `sys.path`
+    if file.suffix == ".py" and (imports := _imported_files(file, root)):
+        signature += f"|imports:{digest([file_digest(path) for path in imports])[:12]}"
+    return signature
+
+
+def _imported_files(file: Path, root: Path) -> list[Path]:
+    """Return the user's files under `root` that `file` imports, directly or through others.
+
+    It reads import statements, since `sys.modules` lacks what a function imports only when it runs, and `modulefinder`
+    fails on namespace packages.
+    """
+    # Among installed libraries, only the file's package is the user's.
+    project = root / file.relative_to(root).parts[0] if root.name in ("site-packages", "dist-packages") else root
+    files = [file]
+    for importer in files:  # the list grows as files are found
+        modules = [importer.with_suffix("")]
+        for node in ast.walk(ast.parse(importer.read_bytes(), importer)):
+            if isinstance(node, ast.Import):
+                modules += [root.joinpath(*alias.name.split(".")) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                start = importer.parents[node.level - 1] if node.level else root
+                modules += [start.joinpath(*(node.module or "").split("."), alias.name) for alias in node.names]
+        packages = [package for module in modules for package in module.parents]  # these are imported with a module
+        for module in dict.fromkeys(modules + packages):
+            if module != root and module.is_relative_to(project):
+                paths = module.with_name(f"{module.name}.py"), module / "__init__.py"
+                files += [path for path in paths if path.is_file() and path not in files]
+    return sorted(files[1:])

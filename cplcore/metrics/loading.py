@@ -1,15 +1,17 @@
-"""A metric from its name, or from a user's function."""
+"""Load a metric, given by its name or as a user's function, for the directions of a corpus."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from pkgutil import resolve_name
+
+import numpy as np
 
 from cplcore.corpus.corpus import Sentence
-from cplcore.metrics import METRICS
-from cplcore.metrics.base import Metric
+from cplcore.corpus.directions import direction_names
+from cplcore.metrics import METRICS, UnsupportedDirection
+from cplcore.metrics.base import Metric, ScoresByName, Statistics
 from cplcore.metrics.custom import FunctionMetric
-from cplcore.metrics.mixed import MixedMetric, require_every_direction
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.ranks import Ranks
@@ -22,24 +24,6 @@ def metric_name(choice: MetricChoice) -> str:
     return choice if isinstance(choice, str) else getattr(choice, "__name__", type(choice).__name__)
 
 
-def _maker(choice: MetricChoice, ranks: Ranks, to_rank: bool) -> tuple[Callable[[MetricSettings], Metric], bool]:
-    """What makes the metric, and whether each direction needs one of its own."""
-    if not isinstance(choice, str) and metric_name(choice) in METRICS:  # stored scores go by the name
-        raise UserError(f"{metric_name(choice)} is the name of one of our metrics; give your function another")
-    if not isinstance(choice, str) or ":" in choice:
-        function = FunctionMetric(metric_name(choice), None if isinstance(choice, str) else choice)
-        return function.with_languages, function.needs_languages
-    if choice not in METRICS:
-        known = f"{', '.join(METRICS)}, or your own as MODULE:FUNCTION"
-        if "/" in choice:
-            known += f"; for a COMET checkpoint, use the metric comet with --metric-models comet={choice}"
-        raise UserError(f"unknown metric {choice!r}{did_you_mean(choice, METRICS)}; known: {known}")
-    if to_rank and not METRICS[choice].can_rank:  # now: loading it may ask for models or settings in vain
-        raise UserError(f"the metric {choice} is for reporting on a test set, and cannot rank single candidates")
-    kind = resolve_name(f"cplcore.metrics.{METRICS[choice].place}")
-    return lambda settings: kind(choice, settings, ranks), METRICS[choice].by_direction
-
-
 def load_metric(
     choice: MetricChoice,
     settings: MetricSettings,
@@ -47,31 +31,118 @@ def load_metric(
     sentences: Iterable[Sentence] = (),
     to_rank: bool = False,
 ) -> Metric:
-    """For the directions of `sentences`. Fails at once if it cannot be had; weights are read when it first scores."""
-    make, by_direction = _maker(choice, ranks, to_rank)
-    directions = list(dict.fromkeys(sentence.direction for sentence in sentences)) or [Direction()]
+    """Return the metric for the directions of `sentences`, or fail at once. It reads weights when it first scores."""
+    name = metric_name(choice)
+    make: Callable[[MetricSettings], Metric]
+    if callable(choice) or ":" in name:
+        if name in METRICS:  # scores are stored under the name
+            raise UserError(f"{name} is the name of one of our metrics; give your function another")
+        function = FunctionMetric(name, choice if callable(choice) else None)
+        make, multilingual = function.with_languages, not function.needs_languages
+    elif spec := METRICS.get(name):
+        if to_rank and not spec.can_rank:  # checked first, since loading may ask the user for a model in vain
+            raise UserError(f"the metric {name} is for reporting on a test set, and cannot rank single candidates")
+        make, multilingual = partial(spec.import_class(), name, ranks=ranks), spec.multilingual
+    else:
+        known = f"{', '.join(METRICS)}, or your own as MODULE:FUNCTION"
+        if "/" in name:
+            known += f"; for a COMET checkpoint, use the metric comet with --metric-models comet={name}"
+        raise UserError(f"unknown metric {name!r}{did_you_mean(name, METRICS)}; known: {known}")
 
-    def in_direction(direction: Direction) -> Metric:
+    def make_for(direction: Direction) -> Metric:
         return make(settings.model_copy(update=direction.languages))
 
-    if not by_direction or len(directions) == 1:
-        return in_direction(directions[0])
-    metric = MixedMetric(directions, in_direction)
+    directions = list(dict.fromkeys(sentence.direction for sentence in sentences)) or [Direction()]
+    if multilingual or len(directions) == 1:
+        return make_for(directions[0])
+    metric = MixedMetric(directions, make_for)
     if to_rank:
         require_every_direction(metric)
     return metric
 
 
-def metric_version(name: str, settings: dict[str, str]) -> dict[str, str]:
-    """What tells one version of a user's own metric or local model from the next.
+def require_every_direction(metric: Metric) -> None:
+    if metric.left_out:
+        direction = next(iter(metric.left_out))
+        raise UserError(f"{direction}: {metric.left_out[direction]}")
 
-    It is empty where those are not at hand, and stored scores then serve as they are.
+
+def metric_version(name: str, settings: dict[str, str]) -> dict[str, str]:
+    """Return a hash of a user's metric or of a local model, so that stored scores are not reused after a change.
+
+    If the files are not at hand, the result is empty, and stored scores are used as they are.
     """
-    with suppress(UserError):
-        if ":" in name:
+    if ":" in name:
+        with suppress(UserError):
             return {"code": FunctionMetric(name).signature}
     if "model" in settings and (path := Path(settings["model"])).exists():
         # A COMET checkpoint's settings lie a folder above it.
         files = [path, path.absolute().parent.parent / "hparams.yaml"] if path.is_file() else sorted(path.rglob("*"))
         return {"files": digest([file_digest(file) for file in files if file.is_file() and ".git" not in file.parts])}
     return {}
+
+
+class MixedMetric(Metric):
+    """Holds a metric for each direction of a mix. Each sees only its direction: in a chat, one side's turns."""
+
+    def __init__(self, directions: Sequence[Direction], make: Callable[[Direction], Metric]) -> None:
+        self._names = direction_names(directions)  # two spellings of a direction get one name
+        self._metrics: dict[str, Metric] = {}
+        self.left_out: dict[str, str] = {}
+        for direction, name in self._names.items():
+            try:
+                self._metrics[name] = self._metrics.get(name) or make(direction)
+            except UnsupportedDirection as error:
+                self.left_out[name] = str(error)
+        if not self._metrics:
+            require_every_direction(self)
+        self._first = first = next(iter(self._metrics.values()))
+        self.name, self.tallies, self.is_journaled = first.name, first.tallies, first.is_journaled
+        self.higher_is_better, self.needs_documents = first.higher_is_better, first.needs_documents
+        self.needs_reference, self.needs_source = first.needs_reference, first.needs_source
+        self.rates_documents = first.rates_documents
+
+    @cached_property
+    def signature(self) -> str:  # type: ignore[override]
+        return "; ".join(f"{name}: {metric.signature}" for name, metric in self._metrics.items())
+
+    def signature_in(self, direction: str) -> str:
+        return self._metrics[direction].signature if direction in self._metrics else ""
+
+    def _by_direction(self, sentences: Sequence[Sentence]) -> Iterator[tuple[Metric, list[int]]]:
+        """Yield the metric of each direction that occurs, with the indices of its sentences."""
+        for name, metric in self._metrics.items():
+            if indices := [i for i, sentence in enumerate(sentences) if self._names[sentence.direction] == name]:
+                yield metric, indices
+
+    def prepare(self, test_set: Sequence[Sentence]) -> None:
+        for metric, indices in self._by_direction(test_set):
+            metric.prepare([test_set[i] for i in indices])
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        """The rows of a direction that is left out are zeros. If all sentences are left out, there are no columns."""
+        table = np.zeros((len(sentences), 0))
+        for metric, indices in self._by_direction(sentences):
+            rows = metric.statistics([sentences[i] for i in indices], [outputs[i] for i in indices])
+            if not table.size:
+                table = np.zeros((len(sentences), rows.shape[1]))
+            table[indices] = rows
+        return table
+
+    def aggregate(self, sums: Statistics) -> float:
+        return self._first.aggregate(sums)
+
+    def counts(self, sums: Statistics) -> dict[str, int]:
+        return self._first.counts(sums)
+
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
+        columns: dict[str, Statistics] = {}
+        for metric, indices in self._by_direction(sentences):
+            scores = metric.score_candidates([sentences[i] for i in indices], [outputs[i] for i in indices])
+            for name, values in scores.items():
+                columns.setdefault(name, np.zeros(len(outputs)))[indices] = values
+        return {name: column.tolist() for name, column in columns.items()}
+
+    def release(self) -> None:
+        for metric in self._metrics.values():
+            metric.release()

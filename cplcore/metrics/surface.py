@@ -1,4 +1,4 @@
-"""BLEU and chrF, by sacrebleu."""
+"""BLEU, chrF and chrF++, computed by sacrebleu."""
 
 import copy
 import unicodedata
@@ -15,9 +15,9 @@ from sacrebleu.tokenizers import tokenizer_spm
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import language_code, require_language
-from cplcore.metrics import NotForDirection
-from cplcore.metrics.base import ByName, Metric, Statistics
-from cplcore.prompts.sentencepiece_model import is_whole_model
+from cplcore.metrics import UnsupportedDirection
+from cplcore.metrics.base import Metric, ScoresByName, Statistics
+from cplcore.prompts.vocabulary import is_whole_model
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.ranks import Ranks
 from cplcore.settings import MetricSettings
@@ -31,7 +31,7 @@ _SCRIPT_TOKENIZERS = {
 
 
 def _require_whole_download(tokenizer: str | None) -> None:
-    """sacrebleu downloads a tokenizer's model straight to its final name, and trusts whatever lies there."""
+    """Refuse a partial download of a tokenizer's model: sacrebleu trusts whatever file has its name."""
     if model := tokenizer_spm.SPM_MODELS.get(tokenizer or ""):
         path = Path(tokenizer_spm.SACREBLEU_DIR, "models", model["url"].rpartition("/")[2])
         if path.is_file() and not is_whole_model(path):
@@ -43,7 +43,7 @@ def _bleu(tgt_lang: str, tokenizer: str | None) -> BLEU:
         hint = did_you_mean(tokenizer, BLEU.TOKENIZERS)
         raise UserError(f"unknown BLEU tokenizer {tokenizer!r}{hint}; known: {', '.join(BLEU.TOKENIZERS)}")
     if not (tokenizer or tgt_lang):
-        raise NotForDirection("--tgt-lang is required, to choose BLEU's tokenizer")
+        raise UnsupportedDirection("--tgt-lang is required, to choose BLEU's tokenizer")
     if not tokenizer and language_code(tgt_lang) not in BLEU._TOKENIZER_MAP:
         tokenizer = _SCRIPT_TOKENIZERS.get(require_language(tgt_lang).maximize().script or "")
     try:
@@ -61,11 +61,13 @@ def _references(sentence: Sentence) -> list[str]:
 
 
 def _occurrences(counts: Mapping[Any, int]) -> frozenset[Any]:
-    """An n-gram's repeats are numbered, so that two such sets have their clipped matches in common."""
+    """Return the n-grams with their repeats numbered, so that intersecting two such sets gives the clipped matches."""
     return frozenset([*counts, *((gram, n) for gram, count in counts.items() if count > 1 for n in range(1, count))])
 
 
 class SurfaceMetric(Metric):
+    """Holds two sacrebleu scorers: one for a corpus, and one for single sentences."""
+
     is_journaled = False
 
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
@@ -88,24 +90,25 @@ class SurfaceMetric(Metric):
         self.signature = str(self._corpus.get_signature())
 
     def _ngrams(self, text: str) -> list[frozenset[Any]]:
-        """For each order. How an accent is encoded must not decide between candidates."""
-        text = unicodedata.normalize("NFC", text)
-        found: Any = self._sentence._extract_reference_info([self._sentence._preprocess_segment(text)])["ref_ngrams"]
+        """Return the text's n-grams of each order."""
+        text = unicodedata.normalize("NFC", text)  # how an accent is encoded must not decide between candidates
+        counts: Any = self._sentence._extract_reference_info([self._sentence._preprocess_segment(text)])["ref_ngrams"]
         if isinstance(self._sentence, BLEU):
             orders = range(1, self._sentence.max_ngram_order + 1)
-            return [_occurrences({gram: n for gram, n in found.items() if len(gram) == order}) for order in orders]
-        return list(map(_occurrences, found[0]))
+            return [_occurrences({gram: n for gram, n in counts.items() if len(gram) == order}) for order in orders]
+        return list(map(_occurrences, counts[0]))
 
     def _sentence_score(self, output: list[frozenset[Any]], reference: list[frozenset[Any]]) -> float:
-        rows = [(len(ours), len(theirs), len(ours & theirs)) for ours, theirs in zip(output, reference, strict=True)]
+        rows = [(len(hyp), len(ref), len(hyp & ref)) for hyp, ref in zip(output, reference, strict=True)]
         if isinstance(self._sentence, BLEU):
-            figures = [*rows[0][:2], *(row[2] for row in rows), *(row[0] for row in rows)]
+            hyp_totals, ref_totals, matches = zip(*rows, strict=True)
+            statistics = [hyp_totals[0], ref_totals[0], *matches, *hyp_totals]
         else:
-            figures = [figure for row in rows for figure in row]
-        return self._sentence._compute_score_from_stats(figures).score
+            statistics = [count for row in rows for count in row]
+        return self._sentence._compute_score_from_stats(statistics).score
 
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ByName:
-        """sacrebleu's `sentence_score`, with each text's n-grams extracted once: a consensus pairs all with all."""
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
+        """Return sacrebleu's `sentence_score`, but extract each text's n-grams once: a consensus pairs all with all."""
         pairs, ngrams = zip(sentences, outputs, strict=True), cache(self._ngrams)
         return {self.name: [self._sentence_score(ngrams(text), ngrams(s.ref or "")) / 100 for s, text in pairs]}
 

@@ -1,1 +1,1 @@
-"""The decoder, its weights, LoRA and the packed pass."""
+"""The model: its network, LoRA and packed pass, and the checkpoints and adapters that it is read from."""

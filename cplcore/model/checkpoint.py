@@ -3,32 +3,31 @@
 Whatever can be wrong with the files is found before any weight is loaded.
 """
 
+import gc
 import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cplcore.model.adapter import AdapterMetadata
 from cplcore.model.config import DecoderConfig, NetworkConfig
 from cplcore.model.decoder import EMBEDDING, HEAD, Decoder
 from cplcore.model.families.gemma import text_part
-from cplcore.model.hub import add_files
+from cplcore.model.hub import download_more
 from cplcore.model.lora import inject_lora
-from cplcore.model.metadata import AdapterMetadata
 from cplcore.model.network import Network
 from cplcore.model.tensors import copy_into, open_tensors
-from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.chat_files import CHAT_FILES, ChatFiles
-from cplcore.prompts.template_wording import prompter_for
+from cplcore.prompts.chat import CHAT_FILES, ChatFiles, ChatTokenizer
+from cplcore.prompts.prompter import Prompter, prompter_for
 from cplcore.prompts.tokens import ModelTokenizer
-from cplcore.prompts.wording import Prompter
-from cplcore.runtime.devices import free_memory, has_room
+from cplcore.runtime.devices import has_room
 from cplcore.runtime.errors import UserError, out_of_memory_advice
 from cplcore.runtime.files import cache_folder, digest, file_digest, file_stamp, write_json
 from cplcore.runtime.progress import stopwatch
@@ -50,6 +49,7 @@ def shard_names(folder: Path, weights_file: str) -> list[str]:
 
 
 def stored_files(folder: Path, weights_file: str) -> list[Path]:
+    """Return the path of `weights_file` if it exists, or else the paths of its shards."""
     names = [weights_file] if (folder / weights_file).is_file() else shard_names(folder, weights_file)
     return [folder / name for name in names]
 
@@ -63,7 +63,7 @@ class Checkpoint:
         self.name, self.revision, self.folder = name, revision, folder
         self._config_hashes = self._hash_config_files()
         self.config, self.metadata = self._read_config(), AdapterMetadata.read(folder)
-        self.tokenizer = cache(self._checked_tokenizer)
+        self._tokenizers: dict[tuple[bool, ChatFiles], ModelTokenizer] = {}
         self.network: Network | None = None  # the weights on the device
         # `stored_config` fills these: each weights file's stamp, and each tensor's file and its name there.
         self._stamps: dict[Path, tuple[int, ...]] = {}
@@ -85,11 +85,14 @@ class Checkpoint:
     def _read_tokenizer(self, use_template: bool, adapter_files: ChatFiles) -> ModelTokenizer:
         return ChatTokenizer(self.folder, use_template, adapter_files)
 
-    def _checked_tokenizer(self, use_template: bool, adapter_files: ChatFiles = ()) -> ModelTokenizer:
-        tokenizer = self._read_tokenizer(use_template, adapter_files)
-        if (highest := tokenizer.known_ids[-1]) >= self.config.vocab_size:
+    def tokenizer(self, use_template: bool, adapter_files: ChatFiles = ()) -> ModelTokenizer:
+        """Return the tokenizer, with the files of an adapter that brings a chat template. Each is read once."""
+        key = use_template, adapter_files
+        if key not in self._tokenizers:
+            self._tokenizers[key] = self._read_tokenizer(*key)
+        if (highest := self._tokenizers[key].known_ids[-1]) >= self.config.vocab_size:
             raise UserError(f"{self.name}: the tokenizer has id {highest}, but the model {self.config.vocab_size} rows")
-        return tokenizer
+        return self._tokenizers[key]
 
     def prompter(self, settings: PromptSettings, tokenizer: Any) -> Prompter:
         return prompter_for(settings, tokenizer)
@@ -119,8 +122,8 @@ class Checkpoint:
         return config
 
     def _download(self, weights_file: str) -> bool:
-        """Fetch the file or its shards, and tell if they are here: a hub that refuses raises no error by now."""
-        add_files(self.name, self.folder, [weights_file, *shard_names(self.folder, weights_file)])
+        """Fetch the file or its shards, and tell if they arrived. With a cached config, a refusal raises no error."""
+        download_more(self.name, self.folder, [weights_file, *shard_names(self.folder, weights_file)])
         return any(map(Path.is_file, stored_files(self.folder, weights_file)))
 
     def _download_weights(self) -> None:
@@ -159,9 +162,10 @@ class Checkpoint:
             raise UserError(f"{self.folder}: config.json has no place for the checkpoint's {min(unused)}")
 
     def _require_weights_unchanged(self) -> None:
-        """The files are mapped, so a write would show in the tensors. One that was replaced or deleted stays whole."""
-        for path, then in self._stamps.items():
-            if path.is_file() and (now := file_stamp(path)) != then and now[:2] == then[:2]:
+        """Refuse a file that was overwritten in place: it is mapped. A replaced or deleted file keeps its mapping."""
+        for path, old_stamp in self._stamps.items():
+            stamp = file_stamp(path) if path.is_file() else old_stamp
+            if stamp != old_stamp and stamp[:2] == old_stamp[:2]:  # the same device and inode
                 raise UserError(f"{path} has changed since the model was opened; open it again")
 
     def _slice(self, key: str) -> Any:
@@ -211,12 +215,12 @@ class Checkpoint:
         with suppress(OSError, ValueError):
             return json.loads(cache_file.read_text())
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            found = digest(dict(zip(keys, threads.map(self._hash_tensor, keys), strict=True)))
+            full_hash = digest(dict(zip(keys, threads.map(self._hash_tensor, keys), strict=True)))
         self._require_weights_unchanged()
         if sum(stamp[2] for stamp in stamps) >= _CACHED_HASH_BYTES:
             with suppress(UserError):  # a cache that cannot be written only costs time
-                write_json(cache_file, found)
-        return found
+                write_json(cache_file, full_hash)
+        return full_hash
 
     @cached_property
     def sampled_hash(self) -> str:
@@ -271,11 +275,12 @@ class Checkpoint:
         return self.network
 
     def unload(self) -> None:
-        if self.network:
-            if self.network.compiled:
-                torch.compiler.reset()  # compiled graphs keep memory of their own
-            device, self.network = self.network.head.device, None
-            free_memory(device)
+        """Free the network's memory, and that of dropped networks, such as an earlier full fine-tune's shards."""
+        if self.network and self.network.compiled:
+            torch.compiler.reset()  # compiled graphs keep memory of their own
+        self.network = None
+        gc.collect()
+        torch.cuda.empty_cache()  # does nothing unless CUDA is in use
 
     def evict_unless_fits(self, needed_bytes: float) -> None:
         if self.network and not has_room(self.network.head.device, needed_bytes):

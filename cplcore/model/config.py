@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, ValidationE
 from cpl_kernels.layers import Activation, NormStyle, RopeStyle
 from cplcore.model.families import CLASS_NAMES, ENCODER_DECODER_TYPES, FAMILIES
 from cplcore.model.families.gemma import is_multimodal, text_config
-from cplcore.model.rope import Rope, in_one_spelling, read_rope
+from cplcore.model.rope import Rope, read_rope, with_rope_scaling
 from cplcore.runtime.errors import UserError, first_problem
 from cplcore.runtime.text import read_json_object
 
@@ -19,11 +19,11 @@ from cplcore.runtime.text import read_json_object
 class NetworkConfig(ABC):
     """What is known of any network. Each subclass is a frozen dataclass, whose field names enter stored hashes."""
 
-    peft_task: ClassVar[str]
+    peft_task: ClassVar[str]  # an adapter's `task_type`
     unused_kernels: ClassVar[tuple[str, ...]] = ()
     can_compile: ClassVar[bool] = False
-    has_dropout: ClassVar[bool] = False
-    follows_instructions: ClassVar[bool] = True
+    has_dropout: ClassVar[bool] = False  # whether --dropout applies
+    follows_instructions: ClassVar[bool] = True  # false for a model that reads only the source text
 
     vocab_size: int
     max_positions: int
@@ -32,31 +32,32 @@ class NetworkConfig(ABC):
     final_logit_softcapping: float | None = None
     sliding_window: int | None = None
     multimodal: bool = False
-    attention_dropout: float | None = 0.0  # that the model asks for, and never gets
+    attention_dropout: float | None = 0.0  # training warns of it, and runs without
 
     @property
     @abstractmethod
     def cache_shape(self) -> tuple[int, ...]:
-        """Of what decoding keeps for a token: the layers, then each one's part."""
+        """The shape of one token's slot in the KV cache, with the layers first."""
 
     @property
     def library(self) -> str:
-        """That loads an export."""
+        """The library that loads an export, for its model card."""
         return "transformers"
 
     def exported(self, raw: dict[str, Any]) -> dict[str, Any]:
-        """The config.json of an export, from the one that this was read from."""
+        """Return an export's config.json, given the one that this config was read from."""
         return raw | {"tie_word_embeddings": self.tie_word_embeddings}
 
     @classmethod
-    def _read(cls, folder: Path, fields_of: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+    def _read(cls, folder: Path, to_fields: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        """Read and validate the folder's config.json, which `to_fields` turns into this class's fields."""
         path = folder / "config.json"
         if not path.is_file():
             hint = "; this is an adapter, for --adapter" if (folder / "adapter_config.json").is_file() else ""
             raise UserError(f"{folder}: no config.json{hint}")
         raw = read_json_object(path)
         try:
-            return TypeAdapter(cls).validate_python(fields_of(raw))
+            return TypeAdapter(cls).validate_python(to_fields(raw))
         except ValidationError as error:
             raise UserError(f"{path}: {first_problem(error)}") from None
         except KeyError as error:
@@ -84,7 +85,7 @@ class DecoderConfig(NetworkConfig):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
-    rope: Rope | None  # without one, a layer knows no positions
+    rope: Rope | None  # None for layers with no position encoding
     max_positions: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -95,11 +96,11 @@ class DecoderConfig(NetworkConfig):
     norm_style: NormStyle = "plain"
     rope_style: RopeStyle = "plain"
     activation: Activation = "silu"
-    output_norms: bool = False  # what attention and the MLP give is normed before it is added
-    parallel_mlp: bool = False  # the MLP reads what attention reads
+    output_norms: bool = False  # norm the outputs of attention and the MLP before they are added
+    parallel_mlp: bool = False  # the MLP has the same input as attention
     sliding_layers: tuple[int, ...] = ()
     sliding_window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
-    sliding_rope: Rope | None = None  # where those layers have their own
+    sliding_rope: Rope | None = None  # if the sliding layers differ from `rope`
     attention_scale: PositiveFloat | None = None
     attn_logit_softcapping: PositiveFloat | None = None
     embedding_scale: PositiveFloat = 1.0
@@ -113,7 +114,7 @@ class DecoderConfig(NetworkConfig):
         return (self.sliding_rope if layer in self.sliding_layers else None) or self.rope
 
     def attention_of(self, layer: int) -> dict[str, Any]:
-        """The options of both attention kernels."""
+        """Return the layer's keywords for `tree_attention` and `decode_attention`."""
         window = self.sliding_window if layer in self.sliding_layers else None
         return {"scale": self.attention_scale, "window": window, "softcap": self.attn_logit_softcapping}
 
@@ -126,15 +127,16 @@ class DecoderConfig(NetworkConfig):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls._read(folder, lambda raw: _fields(portable_config(raw)) | {"multimodal": is_multimodal(raw)})
+        return cls._read(folder, _decoder_fields)
 
 
 def portable_config(raw: dict[str, Any]) -> dict[str, Any]:
-    """The text model's config.json, as transformers 4 and 5 both read it."""
-    return in_one_spelling(text_config(raw))
+    """Return the text model's config.json, in a form that transformers 4 and 5 both read."""
+    return with_rope_scaling(text_config(raw))
 
 
-def _fields(raw: dict[str, Any]) -> dict[str, Any]:
+def _decoder_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    raw = portable_config(stored)
     family = raw.get("model_type")
     expected = f"{CLASS_NAMES.get(str(family), family)}ForCausalLM"
     architecture = (raw.get("architectures") or [expected])[0]
@@ -144,15 +146,15 @@ def _fields(raw: dict[str, Any]) -> dict[str, Any]:
     if raw.get("quantization_config"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported")
 
-    own = FAMILIES[family](raw)
-    fields = {key: raw[key] for key in _SHARED_KEYS if key in raw} | own
+    fields = {key: raw[key] for key in _SHARED_KEYS if key in raw} | FAMILIES[family](raw)
+    fields["multimodal"] = is_multimodal(stored)
     if fields.setdefault("activation", raw.get("hidden_act", "silu")) not in get_args(Activation):
         raise ValueError(f"unsupported hidden_act {fields['activation']!r}")
     heads, positions = fields["num_attention_heads"], fields.get("max_position_embeddings", 2048)
     kv_heads = fields.get("num_key_value_heads") or heads
     if heads % kv_heads:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-    rope = own["rope"] if "rope" in own else read_rope(raw)
+    rope = fields["rope"] if "rope" in fields else read_rope(raw)
     if rope and rope.rope_type == "yarn":  # Qwen's recipe for YaRN leaves max_position_embeddings as it was
         positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
     head_dim = fields.get("head_dim") or fields["hidden_size"] // heads

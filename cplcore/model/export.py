@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from cplcore.corpus.languages import name_or_code
+from cplcore.model.adapter import AdapterMetadata
 from cplcore.model.checkpoint import INDEX_FILE, WEIGHTS_FILE
 from cplcore.model.lora import Lora, merge_lora, projections
-from cplcore.model.metadata import AdapterMetadata
 from cplcore.model.model import Model
 from cplcore.model.network import Network
 from cplcore.model.tensors import SHARD_BYTES, full_tensor, only_finite, save_tensors
+from cplcore.prompts.prompter import as_code
 from cplcore.prompts.tokens import ModelTokenizer
-from cplcore.prompts.usage import as_code
 from cplcore.runtime.devices import dtype_name
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import write_json, write_lines
@@ -26,113 +26,7 @@ from cplcore.runtime.run_folder import RunFolder
 from cplcore.runtime.text import read_json_object
 from cplcore.settings import Direction, PromptSettings
 
-_CARD = """---
-library_name: {library}
-pipeline_tag: translation
-tags: [cpl]
----
-
-# {title}
-
-{origin} The base model's licence applies.
-
-## Prompts
-
-{caveat}{usage}
-
-{builders} these prompts from `cpl.json`."""
-
-
-def model_card(model: Model, dtype: str, drift: object) -> str:
-    recorded, name = model.recorded_prompting, model.checkpoint.name
-    has_languages = bool(recorded.get("src_lang") and recorded.get("tgt_lang"))
-    settings = PromptSettings().after(recorded)
-    direction = model.checkpoint.prompter(settings, model.tokenizer).example_direction()
-    settings = settings.model_copy(update=direction.languages)
-    shown = " to ".join(map(name_or_code, direction.languages.values()))
-    # With a small budget the placeholders themselves would be cut.
-    prompter = model.checkpoint.prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
-
-    # A folder's path means nothing to the card's readers, and may be private.
-    base = Path(name).resolve().name if Path(name).is_dir() else name
-    merged = " with a LoRA adapter merged in float32" if model.adapter else ""
-    caveat = (
-        f"No one direction was recorded, so these are shown for {shown}.\n"
-        if "prompts" in recorded or "prompt_file" in recorded
-        else f"The training prompts were not recorded. These are CPL's defaults, shown for {shown}.\n"
-    )
-    return _CARD.format(
-        title=f"{shown} translation" if has_languages else "A translation model",
-        origin=f"{as_code(base)}{merged}, saved in {dtype}." + (f" Rounding added {drift}." if drift else ""),
-        caveat="" if has_languages else caveat,
-        library=model.config.library,
-        builders="`cpl translate --model` and `cplcore.build_prompt` build"
-        if model.config.follows_instructions
-        else "`cpl translate --model` builds",
-        usage=prompter.usage(settings),
-    )
-
-
-class Drift(NamedTuple):
-    """What rounding the merged weights does to the adapter's update."""
-
-    relative_error: float  # the norm of the rounding error over the norm of the update
-    updates_lost: float  # the share of updated weights that round to what they would without the adapter
-
-    def __str__(self) -> str:
-        return f"an error of {self.relative_error:.1%} of the update, and {self.updates_lost:.1%} of its entries vanish"
-
-
-@torch.no_grad()
-def measure_drift(model: Network, dtype: torch.dtype) -> Drift:
-    error = size = lost = updated = 0.0
-    for projection, _ in projections(model):
-        if isinstance(lora := projection.lora, Lora):
-            update = lora.blocks() @ lora.a
-            merged, touched = projection.weight + update, update != 0
-            rounded = merged.to(dtype)
-            error += (rounded - merged)[touched].square().sum().item()
-            size += update.square().sum().item()
-            lost += ((rounded == projection.weight.to(dtype)) & touched).sum().item()
-            updated += touched.sum().item()
-    return Drift((error / size) ** 0.5, lost / updated) if size else Drift(0.0, 0.0)
-
-
-def export_model(model: Model, out: Path, dtype: str, inputs: Mapping[Path, str] | None = None) -> None:
-    """Write the export, on one rank. A command gives its `inputs`, as to `RunFolder`."""
-    checkpoint, adapter = model.checkpoint, model.adapter and model.adapter.name
-    if out.exists() and any(
-        Path(path).exists() and out.samefile(path) for path in (checkpoint.folder, adapter) if path
-    ):
-        raise UserError(f"--out {out} is the model or the adapter itself; choose another")
-    checkpoint.require_config_unchanged()  # its config and tokenizer are copied
-    folder = RunFolder(out, "export", Ranks("cpu"), inputs)
-    names = {"model": checkpoint.name, "revision": checkpoint.revision, "adapter": adapter}
-    folder.record["settings"] = names | {"out": str(out), "dtype": dtype}
-    with folder.replacing_all() as new_folder:
-        drift = _write_merged(model, new_folder, dtype)
-        folder.record["drift"] = drift and drift._asdict()
-    if drift:
-        log.warning("rounding to %s added %s; --dtype float32 keeps it whole", dtype, drift)
-    log.info("the merged model is in %s", out)
-
-
-@torch.inference_mode(False)
-def _write_merged(model: Model, folder: Path, type_name: str) -> Drift | None:
-    """Merge in a separate copy, so that `model` stays on its device and in its type."""
-    dtype, drift = getattr(torch, type_name), None
-    with stopwatch.loading():
-        network = model.open_weights().new_network(torch.device("cpu"), torch.float32)
-    if model.adapter:
-        model.adapter.load_into(network)
-        drift = measure_drift(network, dtype) if dtype != torch.float32 else None
-        merge_lora(network)
-    if not all(weight.to(dtype).isfinite().all() for weight in network.parameters()):
-        raise UserError(f"the merged weights are not all finite in {type_name}")
-    metadata = AdapterMetadata(model.recorded_prompting, learned_context=model.learned_context)
-    write_checkpoint(folder, network, model.tokenizer, dtype, Ranks("cpu"), metadata)
-    write_lines(folder / "README.md", [model_card(model, type_name, drift)])
-    return drift
+# ---- A checkpoint ----
 
 
 def write_checkpoint(
@@ -176,6 +70,7 @@ def checkpoint_tensors(network: Network) -> Iterator[tuple[str, Tensor]]:
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> Iterator[dict[str, Tensor]]:
+    """Yield the tensors one shard at a time, on the host. Without `keep`, only their names and shapes are held."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -185,3 +80,104 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]], keep: bool) -> Iterator[di
         shard[name] = tensor.to("cpu" if keep else "meta", copy=True)
         size += tensor.nbytes
     yield shard
+
+
+# ---- An export ----
+
+
+class Drift(NamedTuple):
+    """What rounding the merged weights does to the adapter's update."""
+
+    relative_error: float  # the norm of the rounding error over the norm of the update
+    updates_lost: float  # the share of updated weights that round to what they would without the adapter
+
+    def __str__(self) -> str:
+        return f"an error of {self.relative_error:.1%} of the update, and {self.updates_lost:.1%} of its entries vanish"
+
+
+@torch.no_grad()
+def _measure_drift(network: Network, dtype: torch.dtype) -> Drift:
+    squared_error = squared_update = lost = updated = 0.0
+    for projection, _ in projections(network):
+        if isinstance(lora := projection.lora, Lora):
+            update = lora.blocks() @ lora.a
+            merged, touched = projection.weight + update, update != 0
+            rounded = merged.to(dtype)
+            squared_error += (rounded - merged)[touched].square().sum().item()
+            squared_update += update.square().sum().item()
+            lost += ((rounded == projection.weight.to(dtype)) & touched).sum().item()
+            updated += touched.sum().item()
+    return Drift((squared_error / squared_update) ** 0.5, lost / updated) if squared_update else Drift(0.0, 0.0)
+
+
+def export_model(model: Model, out: Path, dtype: str, inputs: Mapping[Path, str] | None = None) -> None:
+    """Write the export, on one rank. A command gives its `inputs`, as to `RunFolder`."""
+    checkpoint, adapter = model.checkpoint, model.adapter and model.adapter.name
+    sources = [Path(path) for path in (checkpoint.folder, adapter) if path]
+    if out.exists() and any(path.exists() and out.samefile(path) for path in sources):
+        raise UserError(f"--out {out} is the model or the adapter itself; choose another")
+    checkpoint.require_config_unchanged()  # its config and tokenizer are copied
+    folder = RunFolder(out, "export", Ranks("cpu"), inputs)
+    names = {"model": checkpoint.name, "revision": checkpoint.revision, "adapter": adapter}
+    folder.record["settings"] = names | {"out": str(out), "dtype": dtype}
+    with folder.replacing_all() as new_folder:
+        drift = _write_merged(model, new_folder, getattr(torch, dtype))
+        folder.record["drift"] = drift and drift._asdict()
+    if drift:
+        log.warning("rounding to %s added %s; --dtype float32 keeps it whole", dtype, drift)
+    log.info("the merged model is in %s", out)
+
+
+@torch.inference_mode(False)
+def _write_merged(model: Model, folder: Path, dtype: torch.dtype) -> Drift | None:
+    """Merge in a separate copy, so that `model` stays on its device and in its type."""
+    drift = None
+    with stopwatch.loading():
+        network = model.open_weights().new_network(torch.device("cpu"), torch.float32)
+    if model.adapter:
+        model.adapter.load_into(network)
+        drift = _measure_drift(network, dtype) if dtype != torch.float32 else None
+        merge_lora(network)
+    if not all(weight.to(dtype).isfinite().all() for weight in network.parameters()):
+        raise UserError(f"the merged weights are not all finite in {dtype_name(dtype)}")
+    metadata = AdapterMetadata(model.recorded_prompting, learned_context=model.learned_context)
+    write_checkpoint(folder, network, model.tokenizer, dtype, Ranks("cpu"), metadata)
+    write_lines(folder / "README.md", [_model_card(model, dtype_name(dtype), drift)])
+    return drift
+
+
+def _model_card(model: Model, dtype: str, drift: Drift | None) -> str:
+    recorded, name = model.recorded_prompting, model.checkpoint.name
+    settings = PromptSettings().with_recorded(recorded)
+    direction = model.checkpoint.prompter(settings, model.tokenizer).example_direction()
+    settings = settings.model_copy(update=direction.languages)
+    languages = " to ".join(map(name_or_code, direction.languages.values()))
+    # With a small budget the placeholders themselves would be cut.
+    prompter = model.checkpoint.prompter(settings.model_copy(update={"context_tokens": 1000}), model.tokenizer)
+
+    if recorded.get("src_lang") and recorded.get("tgt_lang"):
+        title, caveat = f"{languages} translation", ""
+    elif "prompts" in recorded or "prompt_file" in recorded:
+        title, caveat = "A translation model", f"No one direction was recorded, so these are shown for {languages}.\n"
+    else:
+        title = "A translation model"
+        caveat = f"The training prompts were not recorded. These are CPL's defaults, shown for {languages}.\n"
+    base = Path(name).resolve().name if Path(name).is_dir() else name  # a folder's path may be private
+    merged = " with a LoRA adapter merged in float32" if model.adapter else ""
+    rounding = f" Rounding added {drift}." if drift else ""
+    builders = "and `cplcore.build_prompt` build" if model.config.follows_instructions else "builds"
+    return f"""---
+library_name: {model.config.library}
+pipeline_tag: translation
+tags: [cpl]
+---
+
+# {title}
+
+{as_code(base)}{merged}, saved in {dtype}.{rounding} The base model's licence applies.
+
+## Prompts
+
+{caveat}{prompter.usage(settings)}
+
+`cpl translate --model` {builders} these prompts from `cpl.json`."""

@@ -1,4 +1,4 @@
-"""A decoder's cache: each token's key and value, in every layer."""
+"""A decoder's KV cache: prefill writes the prompts' keys and values, and each decode step adds one token's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,35 +14,36 @@ from cplcore.runtime.devices import to_device
 
 
 class DecoderKVCache(KVCache):
-    def __init__(self, decoder: Any, rows: int) -> None:
-        super().__init__(decoder, rows)
-        self.decoder, self.config = decoder, decoder.config
+    def __init__(self, decoder: Any, slots: int) -> None:
+        super().__init__(decoder, slots)
+        self.decoder = decoder
 
-    def _store(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
-        self.layers[layer][:, 0].index_copy_(0, rows, k)
-        self.layers[layer][:, 1].index_copy_(0, rows, v)
+    def _store(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        self.layers[layer][:, 0].index_copy_(0, slots, k)
+        self.layers[layer][:, 1].index_copy_(0, slots, v)
 
-    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Slots]) -> None:
+    def prefill(self, prompts: Sequence[Tokens], slots: Sequence[Slots]) -> None:
+        """A prefix that prompts share is computed once, and then copied into the slots of each."""
         tree = pack_sequences(prompts, self.decoder.head.device)
-        places = to_device(np.concatenate(rows), tree.tokens.device)
-        among_prompts = self.decoder.tree_attend(tree)
+        all_slots = to_device(np.concatenate(slots), tree.tokens.device)
+        tree_attend = self.decoder.tree_attend(tree)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self._store(layer, places, k.index_select(0, tree.path_rows), v.index_select(0, tree.path_rows))
-            return among_prompts(layer, q, k, v)
+            self._store(layer, all_slots, k.index_select(0, tree.path_rows), v.index_select(0, tree.path_rows))
+            return tree_attend(layer, q, k, v)
 
         if len(tree.tokens):
             self.decoder(tree.tokens, tree.positions, attend, tree.path_rows[:2])  # no hidden state is wanted
 
-    def _extending(self, listing: SlotTable) -> Attend:
-        places, backend = listing.newest_slots(), self.decoder.kernels.decode
+    def step(self, tokens: Tensor, table: SlotTable) -> Tensor:
+        return self.decoder(tokens, table.positions, self._step_attend(table))
+
+    def _step_attend(self, table: SlotTable) -> Attend:
+        newest_slots, backend = table.newest_slots(), self.decoder.kernels.decode
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self._store(layer, places, k, v)
-            options = self.config.attention_of(layer)
-            return decode_attention(q, self.layers[layer], listing, backend, **options).flatten(1)
+            self._store(layer, newest_slots, k, v)
+            options = self.decoder.config.attention_of(layer)
+            return decode_attention(q, self.layers[layer], table, backend, **options).flatten(1)
 
         return attend
-
-    def step(self, tokens: Tensor, listing: SlotTable) -> Tensor:
-        return self.decoder(tokens, listing.positions, self._extending(listing))

@@ -1,5 +1,6 @@
 """A model that is loaded once, and then trained, decoded and evaluated, with one adapter after another."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,17 +17,16 @@ from cplcore.corpus.languages import require_two_languages
 from cplcore.corpus.reading import as_corpus
 from cplcore.defaults import ENCODER_DECODER_WINDOW
 from cplcore.method import Condition
-from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, read_adapter
+from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, METADATA_FILE, Adapter, read_adapter
 from cplcore.model.backends import KernelChoice, Workload, choose_kernels, start_interpreter
 from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.config import NetworkConfig
 from cplcore.model.families import ENCODER_DECODER_TYPES
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.lora import merge_lora
-from cplcore.model.metadata import METADATA_FILE
 from cplcore.model.network import Network
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.chat_files import template_in
+from cplcore.prompts.chat_template import read_chat_template
 from cplcore.prompts.tokens import ModelTokenizer
 from cplcore.runtime.cache import cached, evictable
 from cplcore.runtime.devices import free_memory, pick_dtype
@@ -73,35 +73,40 @@ class Model:
         keep_loaded: bool = True,
         **options: Any,
     ) -> None:
-        # A command has validated its options already.
-        settings = (
-            model if isinstance(model, ModelSettings) else ModelSettings.checked(options | {"model": os.fspath(model)})
-        )
+        if isinstance(model, ModelSettings):  # a command has validated its options already
+            settings = model
+        else:
+            settings = ModelSettings.checked(options | {"model": os.fspath(model)})
         self.settings, self.ranks = settings, ranks or Ranks(settings.device)
         device = self.ranks.device
         if settings.device not in ("auto", device.type):
             raise UserError(f"the ranks are on {device.type}, not {settings.device}; give the device to join_ranks")
         start_interpreter(settings.backend, device)
         self._open_checkpoint = open_checkpoint if keep_loaded else _shared_checkpoint
-        self._use_checkpoint(settings.model, settings.revision)
+        self.checkpoint = self._open_checkpoint(settings.model, settings.revision)
         if settings.compile and not self.config.can_compile:
             raise UserError(f"--compile is only for decoder-only models, and {settings.model} is none")
         self.dtype = pick_dtype(settings.dtype, device)
         self.kernels = Kernels.all_on(settings.backend)
         self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=self.ranks))
         self._training_network: Network | None = None
+        self._logged: set[str] = set()
         self.use_adapter(adapter or settings.adapter)
 
-    def _use_checkpoint(self, name: str, revision: str | None = None) -> None:
-        self.checkpoint = self._open_checkpoint(name, revision)
-        self.config: NetworkConfig = self.checkpoint.config
-        self._warned_of_head = False
+    @property
+    def config(self) -> NetworkConfig:
+        return self.checkpoint.config
 
     def replace_checkpoint(self, folder: Path) -> None:
         """Go on from a full fine-tune's result, with no adapter."""
         self.checkpoint.unload()
-        self._use_checkpoint(str(folder))
+        self.checkpoint = self._open_checkpoint(str(folder), None)
         self.use_adapter(None)
+
+    def _log_once(self, level: int, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            log.log(level, "%s", message)
 
     # ---- The adapter, and the prompts that go with it ----
 
@@ -110,30 +115,30 @@ class Model:
         if isinstance(adapter, str | os.PathLike):
             adapter = read_adapter(os.fspath(adapter), self.checkpoint.empty_network()) if adapter else None
         recorded = self.checkpoint.metadata.prompting | (adapter.metadata.prompting if adapter else {})
-        prompting = self.settings.part(PromptSettings).after(recorded)
-        names_window = {"preset", "context_tokens", "context_stride", "source_before"} & prompting.model_fields_set
-        self.chosen_window = {} if names_window or self.config.follows_instructions else ENCODER_DECODER_WINDOW
+        prompting = self.settings.part(PromptSettings).with_recorded(recorded)
+        # An encoder-decoder gets one sentence of context, unless the user or the adapter has set a window.
+        sets_window = {"preset", "context_tokens", "context_stride", "source_before"} & prompting.model_fields_set
+        self.chosen_window = {} if sets_window or self.config.follows_instructions else ENCODER_DECODER_WINDOW
         prompting = prompting.model_copy(update=self.chosen_window)
         if self.settings.languages:  # one may be the user's and the other the adapter's
             require_two_languages(prompting.src_lang, prompting.tgt_lang)
-        self._use_tokenizer(prompting.chat_template, adapter)
+        self.tokenizer = self._tokenizer_for(adapter, prompting.chat_template)
         self.adapter, self.recorded_prompting, self.prompting = adapter, recorded, prompting
         self.prompter = self.checkpoint.prompter(prompting, self.tokenizer)
 
-    def _use_tokenizer(self, use_template: bool, adapter: Adapter | None) -> None:
+    def _tokenizer_for(self, adapter: Adapter | None, use_template: bool) -> ModelTokenizer:
         try:
             tokenizer = self.checkpoint.tokenizer(use_template, adapter.chat_files if adapter else ())
         except UserError as error:
             if adapter and adapter.chat_files:
                 raise UserError(f"with the chat template and tokenizer of {adapter.name}: {error}") from None
             raise
-        lacks_template = use_template and isinstance(tokenizer, ChatTokenizer) and not tokenizer.uses_template
-        if lacks_template and tokenizer is not vars(self).get("tokenizer"):
-            log.info("%s has no chat template, so its prompts are plain text", self.checkpoint.name)
-        self.tokenizer: ModelTokenizer = tokenizer
+        if use_template and isinstance(tokenizer, ChatTokenizer) and not tokenizer.uses_template:
+            self._log_once(logging.INFO, f"{self.checkpoint.name} has no chat template, so its prompts are plain text")
+        return tokenizer
 
     def keep_window(self, recorded: dict[str, Any]) -> None:
-        """Take a resumed run's context window in place of one that was chosen."""
+        """Use a resumed run's context window in place of the default that `use_adapter` chose."""
         if self.chosen_window and "source_before" in recorded:
             self.prompting = self.prompting.model_copy(update={"source_before": recorded["source_before"]})
             self.prompter, self.chosen_window = self.checkpoint.prompter(self.prompting, self.tokenizer), {}
@@ -147,7 +152,7 @@ class Model:
         is_ours = all((path / name).is_file() for name in (METADATA_FILE, ADAPTER_WEIGHTS_FILE))
         if self.ranks.on_main(lambda: path.exists() and not is_ours and (path.is_file() or any(path.iterdir()))):
             raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
-        if not adapter.chat_files and self.ranks.on_main(lambda: template_in(path)):
+        if not adapter.chat_files and self.ranks.on_main(lambda: read_chat_template(path)):
             raise UserError(f"{folder} holds a chat template that is not this adapter's; choose another folder")
         with self.ranks.atomic_folder(path, keep_others=True) as new_folder:
             self.ranks.on_main(lambda: adapter.write(new_folder))
@@ -186,10 +191,9 @@ class Model:
     def open_weights(self) -> Checkpoint:
         """Return the checkpoint, with its weights checked. This may download them, so check other inputs first."""
         checkpoint, adapter = self.checkpoint, self.adapter
-        if checkpoint.stored_config.tie_word_embeddings != self.config.tie_word_embeddings and not self._warned_of_head:
-            message = "%s: lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
-            log.warning(message, checkpoint.folder)
-            self._warned_of_head = True
+        if checkpoint.stored_config.tie_word_embeddings != self.config.tie_word_embeddings:
+            message = "lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
+            self._log_once(logging.WARNING, f"{checkpoint.folder}: {message}")
         if adapter and adapter.metadata.base_fingerprint not in (None, checkpoint.fingerprint):
             raise UserError(
                 f"{adapter.name}: this adapter is for another model: {checkpoint.name} has the same shape but other "
@@ -265,4 +269,5 @@ class Model:
 
     @property
     def journal_key(self) -> str:
+        """The key of this model's results in a journal. It changes with any one weight."""
         return digest([self.sampled_key, self.open_weights().full_hash])

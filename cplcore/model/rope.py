@@ -1,4 +1,4 @@
-"""RoPE's waves, under each way of stretching them."""
+"""RoPE's frequencies under each kind of scaling, and its parameters in a config.json."""
 
 import json
 import math
@@ -10,10 +10,12 @@ from pydantic import AllowInfNan, NonNegativeFloat, PositiveFloat, PositiveInt, 
 
 from cplcore.model.families.keys import require_values
 
+_ROPE_TYPES = "default", "linear", "dynamic", "llama3", "yarn"
+
 
 @dataclass(frozen=True)
 class Rope:
-    """The names are those of config.json."""
+    """RoPE's parameters, under their names in config.json."""
 
     rope_theta: PositiveFloat
     rope_type: str = "default"
@@ -31,23 +33,24 @@ class Rope:
     mscale_all_dim: NonNegativeFloat = 0.0
 
     def frequencies(self, head_dim: int) -> torch.Tensor:
-        """Both Llama 3.1 and YaRN slow the long waves by `factor`, keep the short ones, and blend those between.
+        """Return the angle per position of each pair of channels.
 
-        "dynamic" changes nothing within the model's positions, which is as far as we go.
+        Llama 3.1 and YaRN divide the low frequencies by `factor`, keep the high ones, and blend those between.
+        "dynamic" scaling only begins beyond the model's positions, where CPL does not go.
         """
         base = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
         if self.rope_type == "llama3":
             turns = self.original_max_position_embeddings * base / (2 * math.pi)
             kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
         elif self.rope_type == "yarn":
-            first, last = self._blended_waves(head_dim)
+            first, last = self._yarn_ramp(head_dim)
             kept = 1 - ((torch.arange(len(base), device="cpu") - first) / (last - first or 1e-3)).clamp(0, 1)
         else:
             return base / self.factor if self.rope_type == "linear" else base
         return kept * base + (1 - kept) * base / self.factor
 
-    def _blended_waves(self, head_dim: int) -> tuple[float, float]:
-        """The numbers of the waves that turn `beta_fast` and `beta_slow` times within the original positions."""
+    def _yarn_ramp(self, head_dim: int) -> tuple[float, float]:
+        """Return the indices of the frequencies that turn `beta_fast` and `beta_slow` times in the original length."""
         first, last = (
             head_dim / 2 * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)
@@ -58,7 +61,7 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        """YaRN makes queries and keys longer, to keep attention as sharp over more positions."""
+        """The factor by which YaRN lengthens queries and keys, to keep attention as sharp over more positions."""
         if self.rope_type != "yarn":
             return 1.0
         growth = 0.1 * math.log(max(1, self.factor))
@@ -67,42 +70,44 @@ class Rope:
         return self.attention_factor or 1 + growth
 
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+def with_rope_scaling(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with `rope_theta` and `rope_scaling` in place of `rope_parameters`.
 
-
-def in_one_spelling(raw: dict[str, Any]) -> dict[str, Any]:
-    """With RoPE as transformers 4 writes it, and 5 also reads it: 4 ignores `rope_parameters` in silence."""
-    spelled = {key: value for key, value in raw.items() if key != "rope_parameters"}
-    parameters = raw.get("rope_parameters") or {}
+    Transformers 5 reads both forms, but 4 silently ignores `rope_parameters`.
+    """
+    config = dict(raw)
+    parameters = config.pop("rope_parameters", None) or {}
     if parameters.keys() & {"full_attention", "sliding_attention"}:
         if raw.get("model_type") != "gemma3_text":
             raise ValueError("rope_parameters for each type of layer are supported only for Gemma 3")
-        local, parameters = parameters.get("sliding_attention") or {}, parameters.get("full_attention") or {}
-        if local.get("rope_type", "default") != "default" or local.keys() - {"rope_type", "rope_theta"}:
-            raise ValueError(f"rope_parameters.sliding_attention = {json.dumps(local)} is not supported")
-        spelled |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+        sliding, parameters = parameters.get("sliding_attention") or {}, parameters.get("full_attention") or {}
+        if sliding.get("rope_type", "default") != "default" or sliding.keys() - {"rope_type", "rope_theta"}:
+            raise ValueError(f"rope_parameters.sliding_attention = {json.dumps(sliding)} is not supported")
+        if "rope_theta" in sliding:
+            config["rope_local_base_freq"] = sliding["rope_theta"]
     theta = {"rope_theta": parameters["rope_theta"]} if "rope_theta" in parameters else {}
     scaling = theta | (raw.get("rope_scaling") or parameters)
     scaling.setdefault("rope_type", scaling.get("type", "default"))
-    spelled |= {"rope_theta": scaling.pop("rope_theta")} if "rope_theta" in scaling else {}
-    is_plain = scaling["rope_type"] == "default" and scaling.keys() <= {"rope_type", "type"}
-    return spelled | {"rope_scaling": None if is_plain else scaling}
+    if "rope_theta" in scaling:
+        config["rope_theta"] = scaling.pop("rope_theta")
+    is_unscaled = scaling["rope_type"] == "default" and scaling.keys() <= {"rope_type", "type"}
+    return config | {"rope_scaling": None if is_unscaled else scaling}
 
 
-def read_rope(raw: dict[str, Any], usual_theta: float = 1e4) -> Rope:
-    """From a config `in_one_spelling`."""
+def read_rope(raw: dict[str, Any], default_theta: float = 1e4) -> Rope:
+    """Return the RoPE of a config that has been through `with_rope_scaling`."""
     scaling = {key: value for key, value in (raw["rope_scaling"] or {}).items() if value is not None and key != "type"}
-    if (kind := scaling.get("rope_type", "default")) not in _ROPE_TYPES:
-        raise ValueError(f"unsupported RoPE scaling {kind!r}")
+    if (rope_type := scaling.get("rope_type", "default")) not in _ROPE_TYPES:
+        raise ValueError(f"unsupported RoPE scaling {rope_type!r}")
     require_values(raw | scaling, partial_rotary_factor=1)
     scaling.pop("partial_rotary_factor", None)
     if unknown := scaling.keys() - {field.name for field in fields(Rope)}:
         raise ValueError(f"the RoPE parameter {min(unknown)} is not supported")
-    if kind == "yarn":
+    if rope_type == "yarn":
         original = scaling.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
         require_values(raw, original_max_position_embeddings=original)
-    if kind == "default":
+    if rope_type == "default":
         require_values(scaling, factor=1)
-    elif kind != "dynamic" and "factor" not in scaling:
-        raise ValueError(f"the factor of the RoPE scaling {kind!r} is missing")
-    return TypeAdapter(Rope).validate_python({"rope_theta": raw.get("rope_theta", usual_theta)} | scaling)
+    elif rope_type != "dynamic" and "factor" not in scaling:
+        raise ValueError(f"the factor of the RoPE scaling {rope_type!r} is missing")
+    return TypeAdapter(Rope).validate_python({"rope_theta": raw.get("rope_theta", default_theta)} | scaling)

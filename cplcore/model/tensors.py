@@ -1,4 +1,4 @@
-"""Safetensors files, and tensors that FSDP may have sharded."""
+"""Moving tensors in and out of safetensors files, and in and out of weights that FSDP may have sharded."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

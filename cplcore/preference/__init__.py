@@ -1,1 +1,1 @@
-"""Candidates, their selection, and pair files."""
+"""Preference data: sampling and scoring candidates, selecting pairs from them, and reading pair files."""

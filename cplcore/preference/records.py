@@ -1,4 +1,4 @@
-"""The lines of candidates.jsonl and pairs.jsonl."""
+"""The lines of candidates.jsonl and pairs.jsonl, and a lazy sequence of such lines."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -17,18 +17,18 @@ from cplcore.settings import Direction
 
 CANDIDATES_FILE, PAIRS_FILE = "candidates.jsonl", "pairs.jsonl"
 FROM_MODEL, FROM_REFERENCE = "model", "reference"  # any other origin is the name of a system
-_StoredPrompt = Annotated[Prompt, PlainSerializer(lambda own: own if isinstance(own, str) else as_messages(own))]
+_StoredPrompt = Annotated[Prompt, PlainSerializer(lambda p: p if isinstance(p, str) else as_messages(p))]
 _Line = TypeVar("_Line", bound=Record)
 
 
 class Candidate(Record):
-    model_config = ConfigDict(extra="allow")  # a user's own keys survive when scores are added
+    model_config = ConfigDict(extra="allow")  # keys that a user added survive when scores are added
 
-    condition: Condition | None = None  # one from outside has none
+    condition: Condition | None = None  # None unless the model wrote it
     origin: str = FROM_MODEL
     text: str
-    score: float
-    scores: dict[str, float] = {}  # noqa: RUF012
+    score: float  # the one that ranks it
+    scores: dict[str, float] = {}  # noqa: RUF012 (by metric)
     cut_off: bool = False
 
 
@@ -46,7 +46,7 @@ class CandidateSet(Record):
     context: str | None = None
     prompts: dict[str, _StoredPrompt]
     candidates: list[Candidate]
-    scored_with: dict[str, dict[str, str]] = {}  # noqa: RUF012
+    scored_with: dict[str, dict[str, str]] = {}  # noqa: RUF012 (each metric's settings)
 
     @model_validator(mode="after")
     def _every_candidate_has_its_prompt(self) -> Self:
@@ -57,10 +57,10 @@ class CandidateSet(Record):
                 raise ValueError(f"the key 'prompts.{candidate.condition}' is missing")
         return self
 
-    def has_scores(self, metric: str, given: dict[str, str]) -> bool:
-        """Whether the metric is stored for every candidate, and not under settings other than those `given`."""
+    def has_scores(self, metric: str, required: dict[str, str]) -> bool:
+        """Return whether every candidate has the metric's score, under no settings that contradict `required`."""
         stored = {"dtype": "float32"} | self.scored_with.get(metric, {})
-        agrees = all(stored.get(name, value) == value for name, value in given.items())
+        agrees = all(stored.get(name, value) == value for name, value in required.items())
         return agrees and all(metric in candidate.scores for candidate in self.candidates)
 
     def ranked_by(self, metric: str) -> Self:
@@ -96,19 +96,19 @@ class Pair(Record):
 
 
 class Records(Generic[_Line]):
-    """Lines to count, and to go through again and again. Each pass gets objects of its own.
+    """The lines of a file or of a list, which can be counted and iterated repeatedly. Each pass makes new objects.
 
-    Those of a file are read as they are needed: as objects, all of them would take several times its size.
+    A file is read as its lines are needed: as objects, all of them would take several times its size.
     """
 
-    def __init__(self, kind: type[_Line], data: StrPath | Iterable[Any], written_at: int | None = None) -> None:
-        """With `written_at`, the file must still have that time."""
+    def __init__(self, line_class: type[_Line], data: StrPath | Iterable[Any], written_at: int | None = None) -> None:
+        """With `written_at`, the file must still have that modification time."""
         if isinstance(data, Records):
             written_at = data._written_at
             data = data.source
         self.source: Path | InMemory = Path(data) if isinstance(data, str | os.PathLike) else InMemory(data)
         self.path = self.source if isinstance(self.source, Path) else None
-        self.kind = kind
+        self.line_class = line_class
         self._written_at: int | None = written_at
 
     def require_unchanged(self) -> None:
@@ -119,21 +119,21 @@ class Records(Generic[_Line]):
     def __iter__(self) -> Iterator[_Line]:
         self.require_unchanged()
         if isinstance(self.source, Path):
-            return read_records(self.source, self.kind)
-        return (validated(self.kind, row, where) for where, row in self.source.rows())
+            return read_records(self.source, self.line_class)
+        return (validated(self.line_class, row, where) for where, row in self.source.rows())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def __getitem__(self, place: Any) -> Any:
-        return list(iter(self))[place]
+    def __getitem__(self, index: Any) -> Any:
+        return list(iter(self))[index]
 
 
-def keep_records(
-    kind: type[_Line], records: Iterable[_Line], folder: RunFolder, name: str
+def store_records(
+    line_class: type[_Line], records: Iterable[_Line], folder: RunFolder, name: str
 ) -> list[_Line] | Records[_Line]:
-    """In the folder, by rank 0; where there is none, in every rank's memory."""
+    """Have rank 0 write the records to the folder. Without a folder, every rank keeps them in a list."""
     if not folder.path:
         return list(records)
     folder.write([(name, (json_line(record.model_dump(exclude_defaults=True)) for record in records))])
-    return Records(kind, folder.path / name, folder.on_main(lambda path: (path / name).stat().st_mtime_ns))
+    return Records(line_class, folder.path / name, folder.on_main(lambda path: (path / name).stat().st_mtime_ns))

@@ -1,4 +1,7 @@
-"""A wording of the prompts, as a user's TOML file gives it and as an adapter records it."""
+"""The wording of the prompts, as a user's TOML file gives it and as an adapter records it.
+
+`settings.py` imports this file, so it must stay quick to import, and cannot use the settings.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,13 +15,13 @@ from cplcore.runtime.errors import UserError, did_you_mean, first_problem
 from cplcore.runtime.text import read_toml
 
 LANGUAGE_FIELDS = {"src_lang", "tgt_lang", "src_code", "tgt_code"}
-OWN_FIELDS = {"src", "context", "unit", *LANGUAGE_FIELDS}  # any other is a column of the row
+BUILT_IN_FIELDS = {"src", "context", "unit", *LANGUAGE_FIELDS}  # any other is a column of the row
 _LITERAL_BRACES = "a field is a name in braces, such as {src}; write {{ and }} for braces themselves"
 
 
 @cache
-def _parts(template: str) -> list[tuple[str, str | None]]:
-    """Each stretch of text, and the name of the field after it."""
+def _parse(template: str) -> list[tuple[str, str | None]]:
+    """Return each stretch of literal text, with the name of the field after it."""
     try:
         parsed = list(Formatter().parse(template))
     except ValueError:
@@ -30,12 +33,12 @@ def _parts(template: str) -> list[tuple[str, str | None]]:
 
 
 def field_names(template: str | None) -> list[str]:
-    return [name for _, name in _parts(template or "") if name]
+    return [name for _, name in _parse(template or "") if name]
 
 
-def filled(template: str, value_of: Callable[[str], str]) -> str:
-    """In one pass, so that braces in a value stay text."""
-    return "".join(text + (value_of(name) if name else "") for text, name in _parts(template))
+def fill_fields(template: str, value_of: Callable[[str], str]) -> str:
+    """Replace each field by its value. It takes one pass, so that braces in a value stay text."""
+    return "".join(text + (value_of(name) if name else "") for text, name in _parse(template))
 
 
 class Wording(BaseModel):
@@ -59,15 +62,16 @@ class Wording(BaseModel):
         sent, ctx = (field_names(self.system) + field_names(template) for template in (self.sent, self.ctx))
         if "context" in sent:
             raise ValueError("{context} belongs in 'ctx' alone")
-        needed = [("sent", "src", sent), *([("ctx", "src", ctx), ("ctx", "context", ctx)] * (self.ctx is not None))]
-        for key, name, present in needed:
-            if name not in present:
-                raise ValueError(f"{key!r} lacks {{{name}}}")
-        from_rows = {*sent, *ctx} - OWN_FIELDS
+        if "src" not in sent:
+            raise ValueError("'sent' lacks {src}")
+        for name in ("src", "context"):
+            if self.ctx is not None and name not in ctx:
+                raise ValueError(f"'ctx' lacks {{{name}}}")
+        row_fields = {*sent, *ctx} - BUILT_IN_FIELDS
         for name in self.defaults:
-            if name not in from_rows:
+            if name not in row_fields:
                 raise ValueError(
-                    f"[defaults] has {name!r}, which no prompt takes from a row{did_you_mean(name, from_rows)}"
+                    f"[defaults] has {name!r}, which no prompt takes from a row{did_you_mean(name, row_fields)}"
                 )
         return self
 
@@ -76,8 +80,8 @@ def read_prompt_file(path: Path) -> Wording:
     table = read_toml(path)
     for key in table:
         if key not in Wording.model_fields:
-            known = did_you_mean(key, Wording.model_fields) or f"; the keys are {', '.join(Wording.model_fields)}"
-            raise UserError(f"{path}: unknown key {key!r}{known}")
+            hint = did_you_mean(key, Wording.model_fields) or f"; the keys are {', '.join(Wording.model_fields)}"
+            raise UserError(f"{path}: unknown key {key!r}{hint}")
     try:
         return Wording.model_validate(table)
     except ValidationError as error:

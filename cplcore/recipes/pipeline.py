@@ -1,6 +1,7 @@
-"""`cpl run`: a recipe's stages in order, then one report over them all."""
+"""`cpl run`: check all that a recipe needs, run its unfinished stages in order, and write one report over them all."""
 
 import os
+from collections import deque
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,63 +11,92 @@ from tabulate import tabulate
 from cplcore.cli.commands import open_folder
 from cplcore.cli.download import fetch, is_url
 from cplcore.cli.options import RunOptions
-from cplcore.evaluation.joining import joined_evaluation
-from cplcore.evaluation.report.formats import Table, as_text
-from cplcore.evaluation.report.report import Background, Report
-from cplcore.evaluation.results import Evaluation
-from cplcore.evaluation.seeds import mean_of_seeds
-from cplcore.recipes.background import (
-    pair_tables,
-    published_by_direction,
-    published_figures,
-    round_tables,
-    rounds_of,
-    time_table,
-    training_charts,
-)
-from cplcore.recipes.directions import read_all_stages
-from cplcore.recipes.preflight import check_stages
-from cplcore.recipes.recipe import Stage
-from cplcore.recipes.recipe_file import RecipeFile, read_recipe_file
-from cplcore.recipes.stage_log import StageLog
+from cplcore.corpus.languages import language_code
+from cplcore.corpus.reading import read_corpora, read_segments
+from cplcore.evaluation.formats import as_text
+from cplcore.metrics.loading import load_metric
+from cplcore.metrics.ranking import Consensus
+from cplcore.model.model import Model
+from cplcore.preference.candidates import outside_candidates
+from cplcore.prompts.conversations import holds_conversations, read_conversations
+from cplcore.prompts.prompt_file import read_prompt_file
+from cplcore.recipes.recipe_file import read_recipe_file
+from cplcore.recipes.report import published_scores, recipe_report, time_table
 from cplcore.recipes.stage_state import StageState
-from cplcore.recipes.variants import SEED
-from cplcore.recipes.workers import Workers
-from cplcore.runtime.errors import UserError, log
+from cplcore.recipes.stages import Stage, read_all_stages
+from cplcore.recipes.workers import StageLog, Workers
+from cplcore.runtime.errors import UserError, log, require_extra
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_folder import REPORT_FILES
+from cplcore.settings import Direction, Languages, MetricSettings, ModelFiles, ModelSettings
 
 
-def _plan(stages: list[Stage]) -> dict[Path, str]:
-    plan: dict[Path, str] = {}
+def run(options: RunOptions) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("start `cpl run` without torchrun: it launches its workers on all GPUs itself")
+    with closing(Workers(options.ranks)) as workers:  # before the checks, so that the tokenizer they read stays cached
+        _run_recipe(options, workers)
+
+
+def _run_recipe(options: RunOptions, workers: Workers) -> None:
+    recipe = read_recipe_file(options.recipe, options.set)
+    stages = read_all_stages(recipe, options.out, options.only)
+    systems = list(dict.fromkeys(stage.system for stage in stages if stage.command == "eval"))
+    statuses = _statuses(stages)
+    for direction in dict.fromkeys(stage.direction for stage in stages):  # a bad file shows now, not after the work
+        published_scores(recipe, systems, [direction] if direction else [])
+    if options.dry_run:
+        _print_plan(stages, statuses)
+    _check_stages([stage for stage in stages if statuses[stage.folder] != "finished"])
+    if options.dry_run:
+        print("\nThe local files, the models and the metrics are in order. URLs are fetched when their stage runs.")
+        return
+
+    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
+    with open_folder(options, "run", Ranks()) as folder:
+        folder.claim(REPORT_FILES if systems else ())
+        with closing(workers):  # they must end before the lock is released
+            for number, stage in enumerate(stages, 1):
+                _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options.out, workers)
+        if systems:
+            times = time_table(stages)
+            report = recipe_report(recipe, stages, systems, note, times)
+            folder.write(report.files())
+            print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
+    if note:
+        print(f"\n{note}")
+
+
+def _statuses(stages: list[Stage]) -> dict[Path, str]:
+    """Return each stage's status, by its folder."""
+    statuses: dict[Path, str] = {}
     for stage in stages:
-        waits = any(plan[stage.folder.parent / name] != "finished" for name in stage.needs)
-        plan[stage.folder] = "waiting" if waits else StageState(stage).status()
-    return plan
+        waits = any(statuses[stage.folder.parent / name] != "finished" for name in stage.needs)
+        statuses[stage.folder] = "waiting" if waits else StageState(stage).status()
+    return statuses
 
 
-def _print_plan(stages: list[Stage], plan: dict[Path, str]) -> None:
+def _print_plan(stages: list[Stage], statuses: dict[Path, str]) -> None:
     rows = []
     for stage in stages:
         needs = [*sorted(stage.needs), *filter(is_url, stage.inputs)]
-        rows.append([stage.label, stage.command, plan[stage.folder], ", ".join(needs)])
+        rows.append([stage.label, stage.command, statuses[stage.folder], ", ".join(needs)])
     print(tabulate(rows, ["stage", "command", "status", "needs"], disable_numparse=True), flush=True)
 
 
-def _downloaded(value: Any, stage: Stage) -> Any:
-    if isinstance(value, list):
-        return [_downloaded(item, stage) for item in value]
-    return str(fetch(value)) if value in stage.inputs and is_url(value) else value
+def _run_stage(stage: Stage, heading: str, out: Path, workers: Workers) -> None:
+    def with_downloads(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(with_downloads, value))
+        return str(fetch(value)) if value in stage.inputs and is_url(value) else value
 
-
-def _run_stage(stage: Stage, heading: str, options: RunOptions, workers: Workers) -> None:
     state = StageState(stage)
     if state.status() == "finished":
         state.complete_record()
         return log.info("%s: already finished", heading)
-    output = StageLog(options.out / f"{stage.label}.log")
+    output = StageLog(out / f"{stage.label}.log")
     log.info("%s: its log is %s", heading, output.path)
-    values = {key: _downloaded(value, stage) for key, value in stage.values.items()}
+    values = {key: with_downloads(value) for key, value in stage.values.items()}
     state.begin()
     try:
         workers.run(stage, values, output)
@@ -74,77 +104,64 @@ def _run_stage(stage: Stage, heading: str, options: RunOptions, workers: Workers
         raise UserError(f"stage {stage.label} failed: {error}") from None
     finally:
         if output.warnings:
-            log.info("%d warning%s in %s", output.warnings, "s" * (output.warnings > 1), output.path)
+            log.info("%d warning%s in %s", output.warnings, "s" if output.warnings > 1 else "", output.path)
     state.finish()
 
 
-def _evaluation(stages: list[Stage], system: str) -> Evaluation:
-    parts: dict[str, dict[str, Evaluation]] = {}
+# ---- The checks before any stage starts ----
+
+
+def _check_stages(stages: list[Stage]) -> None:
+    checked: set[str] = set()  # stages share most of their models, corpora and metrics
     for stage in stages:
-        if stage.command == "eval" and stage.system == system:
-            parts.setdefault(stage.choice.get(SEED, ""), {})[stage.direction] = Evaluation.read(stage.folder)
-    runs = {seed: joined_evaluation(own) if len(own) > 1 else own.popitem()[1] for seed, own in parts.items()}
-    return mean_of_seeds(system, runs)
+        try:
+            _check_stage(stage, checked)
+        except UserError as error:
+            raise UserError(f"stage {stage.label}: {error}") from None
 
 
-def _folders(stages: list[Stage], verb: str) -> dict[str, Path]:
-    """That a verb wrote: as a stage, or in one's rounds."""
-    folders = {}
-    for stage in stages:
-        if stage.command == verb:
-            folders[stage.label] = stage.folder
-        for own in rounds_of(stage.folder)[1:] if stage.command == "rounds" else ():
-            folders[f"{stage.label} {own['round']}"] = stage.folder / f"round-{own['round']}" / verb
-    return folders
+def _check_stage(stage: Stage, checked: set[str]) -> None:
+    """Open the stage's languages, model, files and metrics, except what a download or an earlier stage will bring."""
 
+    def is_available(name: Any) -> bool:
+        is_earlier_output = any(Path(name).is_relative_to(stage.folder.parent / needed) for needed in stage.needs)
+        return not (is_earlier_output or is_url(str(name)))
 
-def _report(recipe: RecipeFile, stages: list[Stage], systems: list[str], note: str, times: Table) -> Report:
-    training, samples = (_folders(stages, verb) for verb in ("train", "sample"))
-    evaluations = {system: _evaluation(stages, system) for system in systems}
-    baselines = [stage.system for stage in stages if stage.is_baseline and stage.command == "eval"]
-    runs = list(dict.fromkeys(stage.direction for stage in stages if stage.direction))
-    directions = next((own.directions for own in evaluations.values() if len(own.directions) > 1), runs)
-    background = Background(
-        [*round_tables({s.label: s.folder for s in stages if s.command == "rounds"}), *pair_tables(samples), times],
-        training_charts(training),
-        note,
-        published_figures(recipe, systems, directions),
-        published_by_direction(recipe, systems, directions),
-        all_pairs=bool(recipe.axes),
-    )
-    return Report(evaluations, baselines or systems[:1], own_folder=False, background=background)
+    def is_first_use(*subject: object) -> bool:
+        is_first = repr(subject) not in checked
+        checked.add(repr(subject))
+        return is_first
 
+    options, values = stage.options(), stage.values
+    for language in filter(None, options.given(Languages).values()):
+        language_code(language)
+    for logger in filter(values.get, ("tensorboard", "wandb")):
+        require_extra(f"--{logger}", logger, logger)
+    model = {key: value for key, value in options.given(ModelFiles).items() if is_available(value)}
+    if "model" in model and is_first_use(model):
+        Model(ModelSettings.model_construct(**model, device="cpu"), keep_loaded=False)
 
-def _run_recipe(options: RunOptions, workers: Workers) -> None:
-    recipe = read_recipe_file(options.recipe, options.set)
-    stages = read_all_stages(recipe, options.out, options.only)
-    systems, plan = list(dict.fromkeys(stage.system for stage in stages if stage.command == "eval")), _plan(stages)
-    for direction in dict.fromkeys(stage.direction for stage in stages):  # a bad file shows now, not after the work
-        published_figures(recipe, systems, [direction] * bool(direction))
-    if options.dry_run:
-        _print_plan(stages, plan)
-    check_stages([stage for stage in stages if plan[stage.folder] != "finished"])
-    if options.dry_run:
-        print("\nThe local files, the models and the metrics are in order. URLs are fetched when their stage runs.")
-        return
+    if "prompt_file" in values and is_available(options.prompt_file):
+        read_prompt_file(options.prompt_file)
+    if "data" in values and (stage.command != "train" or options.objective == "sft"):
+        for files in options.corpora():
+            if all(map(is_available, filter(None, (files.data, files.ref, files.docs)))):
+                files = files.model_copy(update={"data": Path(files.data)})
+                if stage.command == "train" and holds_conversations(files.data):
+                    deque(read_conversations(files.data), maxlen=0)  # reads to the end, and keeps nothing
+                elif is_first_use(files):
+                    deque(read_segments(files), maxlen=0)
+    adds_candidates = stage.command in ("sample", "rounds") and (options.add_reference or options.add_outputs)
+    # An adapter's languages may select among the rows. Then their number is not known yet.
+    knows_rows = adds_candidates and (options.languages or options.directions or not options.adapter)
+    if knows_rows and all(map(is_available, (*options.data, *options.ref, *options.docs, *options.add_outputs))):
+        outside_candidates(read_corpora(options.corpora(), {}), [], options, None)
 
-    note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
-    with open_folder(options, "run", Ranks()) as out:
-        out.claim(REPORT_FILES if systems else ())
-        with closing(workers):  # before the lock is given up
-            for number, stage in enumerate(stages, 1):
-                _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options, workers)
-        if systems:
-            times = time_table({stage.label: stage.folder for stage in stages})
-            report = _report(recipe, stages, systems, note, times)
-            out.write(report.files())
-            print(f"\n{as_text([times])}\n\n{report}\n\nReport: {options.out / 'report.html'}")
-    if note:
-        print(f"\n{note}")
-
-
-def run(options: RunOptions) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("start `cpl run` without torchrun: it launches its workers on all GPUs itself")
-    with closing(Workers(options.ranks)) as workers:  # already now, so that the tokenizer which the checks read is kept
-        _run_recipe(options, workers)
+    # Where only an adapter or the corpus knows the languages, any will do to see whether a metric loads.
+    given = options.part(MetricSettings)
+    settings = given.model_copy(update=given.direction.or_else(Direction("fr", "en")).languages)
+    for name in stage.metrics:
+        if is_first_use(name, settings):
+            load_metric(name, settings, Ranks("cpu"))
+    if values.get("consensus") or values.get("mbr"):
+        Consensus(load_metric(options.mbr_metric if "mbr" in values else options.metric, settings, Ranks("cpu")))

@@ -1,4 +1,4 @@
-"""A recipe's TOML, with the recipes that it extends and the changes of `--set` folded in."""
+"""Reading a recipe's TOML, merged with the recipes that it extends and with the changes of `--set`."""
 
 import tomllib
 from pathlib import Path
@@ -9,16 +9,26 @@ from cplcore.runtime.text import read_toml
 
 SHIPPED = Path(__file__).parent / "shipped"
 EACH, EACH_DIRECTION, LANGUAGE_KEYS = "each", "each_direction", ("src_lang", "tgt_lang", "directions")
-_TOP = {"note": str, "published": str, EACH_DIRECTION: list}
-_SECTIONS = {"extends": str, **_TOP, "files": dict, "common": dict, EACH: dict, "stages": dict}
-_KINDS = {str: "string", list: "list", dict: "table"}
-_IN_A_LANGUAGE = ("data", "ref", "docs", "valid_data", "valid_corpus", "candidates", "hyp", "adapter")
+_TOP_KEYS = {"note": str, "published": str, EACH_DIRECTION: list}
+_ALL_KEYS = {"extends": str, **_TOP_KEYS, "files": dict, "common": dict, EACH: dict, "stages": dict}
+_TYPE_NAMES = {str: "string", list: "list", dict: "table"}
+_LANGUAGE_SPECIFIC_FILES = "data", "ref", "docs", "valid_data", "valid_corpus", "candidates", "hyp", "adapter"
 
 
 class Assignment(NamedTuple):
+    """A value in a recipe, and where it was given."""
+
     value: Any
     where: str  # for messages
     folder: Path  # that a relative path starts from
+
+    @property
+    def as_list(self) -> list[Any]:
+        return self.value if isinstance(self.value, list) else [self.value]
+
+    @property
+    def is_from_set(self) -> bool:
+        return self.where.startswith("--set")
 
 
 Assignments = dict[str, Assignment]
@@ -28,13 +38,13 @@ class Axis(NamedTuple):
     """What stages are repeated over: named tables of options, or a list of one option's values."""
 
     variants: dict[str, Assignments]
-    running: list[str]  # all of them, unless a list keeps only some
+    selected: list[str]  # the variants that run
     is_list: bool
     where: str
 
 
 class RecipeFile(NamedTuple):
-    top: Assignments
+    top: Assignments  # the keys outside any table
     files: Assignments
     common: Assignments
     stages: dict[str, Assignments]
@@ -42,10 +52,24 @@ class RecipeFile(NamedTuple):
 
     @property
     def variants(self) -> dict[str, Assignments]:
-        """By their names in `--set`."""
+        """The variants of all axes, by their names in `--set`."""
         return {
-            f"{EACH}.{axis}.{name}": table for axis, own in self.axes.items() for name, table in own.variants.items()
+            f"{EACH}.{axis}.{name}": table for axis in self.axes for name, table in self.axes[axis].variants.items()
         }
+
+
+def read_recipe_file(name: str, changes: list[str]) -> RecipeFile:
+    recipe = _read(_locate(name, Path()), ())
+    if not recipe.stages:
+        raise UserError(f"{name}: the recipe has no [stages.NAME] table")
+    has_file_per_direction = any("{languages}" in str(file.value) for file in recipe.files.values())
+    for change in changes:
+        _apply_change(recipe, change)
+    directions = recipe.top.get(EACH_DIRECTION)
+    if directions and not directions.is_from_set and (cause := _set_for_one_direction(recipe, has_file_per_direction)):
+        log.info("%s: running one direction; for several, add --set %s=en-de,...", cause.where, EACH_DIRECTION)
+        del recipe.top[EACH_DIRECTION]
+    return recipe
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -56,6 +80,29 @@ def _locate(name: str, folder: Path) -> Path:
     raise UserError(f"{folder / name}: no such recipe{did_you_mean(name, shipped)}; shipped: {', '.join(shipped)}")
 
 
+def _read(path: Path, extended_by: tuple[Path, ...]) -> RecipeFile:
+    if path.resolve() in extended_by:
+        raise UserError(f"{path}: the recipe extends itself")
+    toml = read_toml(path)
+    for key, value in toml.items():
+        if key not in _ALL_KEYS:
+            raise UserError(f"{path}: unknown key {key!r}{did_you_mean(key, _ALL_KEYS)}; options go under [common]")
+        if not isinstance(value, _ALL_KEYS[key]):
+            raise UserError(f"{path}: {key!r} must be a {_TYPE_NAMES[_ALL_KEYS[key]]}")
+    recipe = RecipeFile({}, {}, {}, {}, {})
+    if "extends" in toml:
+        recipe = _read(_locate(toml["extends"], path.parent), (*extended_by, path.resolve()))
+        recipe.top.pop(EACH_DIRECTION, None)  # the new file's corpus or languages may suit only one direction
+    recipe.top.update(_table({key: toml[key] for key in _TOP_KEYS if key in toml}, str(path), path.parent))
+    recipe.files.update(_table(toml.get("files", {}), f"{path}: [files]", path.parent))
+    recipe.common.update(_table(toml.get("common", {}), f"{path}: [common]", path.parent))
+    for name, setting in _table(toml.get(EACH, {}), f"{path}: [each]", path.parent).items():
+        recipe.axes[name] = _axis(name, setting, recipe.axes.get(name))
+    for name, values in toml.get("stages", {}).items():
+        recipe.stages.setdefault(name, {}).update(_table(values, f"{path}: [stages.{name}]", path.parent))
+    return recipe
+
+
 def _table(values: Any, where: str, folder: Path) -> Assignments:
     if not isinstance(values, dict):
         raise UserError(f"{where} must be a table")
@@ -63,14 +110,14 @@ def _table(values: Any, where: str, folder: Path) -> Assignments:
 
 
 def _axis(name: str, setting: Assignment, earlier: Axis | None) -> Axis:
-    """Named variants are merged with the `earlier` ones. A list picks among those, or else is an option's values."""
+    """Merge named variants with the `earlier` ones. A list selects among those, or else is an option's values."""
     values, where, folder = setting
     if not (values and isinstance(values, list | dict)):
         raise UserError(f"{where}: {name!r} must be a list of values or a table of variants, and not empty")
     if isinstance(values, list) and earlier and not earlier.is_list:
-        for unknown in (variant for variant in map(str, values) if variant not in earlier.variants):
-            raise UserError(f"{where}: {name!r} has no variant {unknown!r}; it has {', '.join(earlier.variants)}")
-        return earlier._replace(running=list(dict.fromkeys(map(str, values))))
+        if unknown := [variant for variant in map(str, values) if variant not in earlier.variants]:
+            raise UserError(f"{where}: {name!r} has no variant {unknown[0]!r}; it has {', '.join(earlier.variants)}")
+        return earlier._replace(selected=list(dict.fromkeys(map(str, values))))
     if isinstance(values, list):
         variants = {str(value): {name: setting._replace(value=value)} for value in values}
         if len(variants) < len(values):
@@ -82,83 +129,42 @@ def _axis(name: str, setting: Assignment, earlier: Axis | None) -> Axis:
     return Axis(variants, list(variants), False, where)
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> RecipeFile:
-    if path.resolve() in extended_by:
-        raise UserError(f"{path}: the recipe extends itself")
-    own = read_toml(path)
-    for key, value in own.items():
-        if key not in _SECTIONS:
-            raise UserError(f"{path}: unknown key {key!r}{did_you_mean(key, _SECTIONS)}; options go under [common]")
-        if not isinstance(value, _SECTIONS[key]):
-            raise UserError(f"{path}: {key!r} must be a {_KINDS[_SECTIONS[key]]}")
-    recipe = RecipeFile({}, {}, {}, {}, {})
-    if "extends" in own:
-        recipe = _read(_locate(own["extends"], path.parent), (*extended_by, path.resolve()))
-        recipe.top.pop(EACH_DIRECTION, None)  # the new file's corpus or languages may be of one direction
-    recipe.top.update(_table({key: own[key] for key in _TOP if key in own}, str(path), path.parent))
-    recipe.files.update(_table(own.get("files", {}), f"{path}: [files]", path.parent))
-    recipe.common.update(_table(own.get("common", {}), f"{path}: [common]", path.parent))
-    for name, setting in _table(own.get(EACH, {}), f"{path}: [each]", path.parent).items():
-        recipe.axes[name] = _axis(name, setting, recipe.axes.get(name))
-    for name, values in own.get("stages", {}).items():
-        recipe.stages.setdefault(name, {}).update(_table(values, f"{path}: [stages.{name}]", path.parent))
-    return recipe
+def _apply_change(recipe: RecipeFile, change: str) -> None:
+    target, equals, text = change.partition("=")
+    section, _, key = target.rpartition(".")
+    where, value = f"--set {change}", _parse_value(text)
+    if not (equals and key):
+        raise UserError(f"{where}: expected KEY=VALUE")
+    if section == EACH and EACH not in recipe.stages:
+        earlier = recipe.axes.get(name := key.replace("-", "_"))
+        if not isinstance(value, list):
+            parse = str if earlier and not earlier.is_list else _parse_value  # variants are selected by name
+            value = list(map(parse, text.split(","))) if text else []
+        recipe.axes[name] = _axis(name, Assignment(value, where, Path()), earlier)
+        return
+    tables = recipe.stages | recipe.variants | {"": recipe.common, "common": recipe.common, "files": recipe.files}
+    if section not in tables:
+        raise UserError(f"{where}: no stage is named {section!r}{did_you_mean(section, tables)}")
+    table = recipe.top if target.replace("-", "_") == EACH_DIRECTION else tables[section]
+    if (table is recipe.top or key == EACH) and not isinstance(value, list):
+        value = list(filter(None, str(value).split(",")))
+    table.update(_table({key: value}, where, Path()))
 
 
-def _parsed(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text  # a string needs no quotes
 
 
-def _change_axis(axes: dict[str, Axis], name: str, text: str, where: str) -> None:
-    earlier, values = axes.get(name), _parsed(text)
-    if not isinstance(values, list):
-        as_value = str if earlier and not earlier.is_list else _parsed
-        values = list(map(as_value, text.split(","))) if text else []
-    axes[name] = _axis(name, Assignment(values, where, Path()), earlier)
-
-
-def _change(recipe: RecipeFile, change: str) -> None:
-    target, equals, text = change.partition("=")
-    section, _, key = target.rpartition(".")
-    tables = recipe.stages | recipe.variants | {"": recipe.common, "common": recipe.common, "files": recipe.files}
-    if target.replace("-", "_") == EACH_DIRECTION:
-        tables[""] = recipe.top
-    if not (equals and key):
-        raise UserError(f"--set {change}: expected KEY=VALUE")
-    if section == EACH and EACH not in recipe.stages:
-        return _change_axis(recipe.axes, key.replace("-", "_"), text, f"--set {change}")
-    if section not in tables:
-        raise UserError(f"--set {change}: no stage is named {section!r}{did_you_mean(section, tables)}")
-    value = _parsed(text)
-    if (tables[section] is recipe.top or key == EACH) and not isinstance(value, list):
-        value = list(filter(None, str(value).split(",")))
-    tables[section].update(_table({key: value}, f"--set {change}", Path()))
-
-
-def _ties_to_one_direction(recipe: RecipeFile, had_pattern: bool) -> Assignment | None:
-    """A --set of a language, or of one file where the recipe has one for each direction."""
+def _set_for_one_direction(recipe: RecipeFile, has_file_per_direction: bool) -> Assignment | None:
+    """Find a --set of a language, or of one file where the recipe has a file for each direction."""
     for table in (recipe.files, recipe.common, *recipe.stages.values(), *recipe.variants.values()):
-        for key, own in table.items():
-            names = map(str, own.value if isinstance(own.value, list) else [own.value])
+        for key, setting in table.items():
+            names = map(str, setting.as_list)
             is_one_file = any(not name.startswith(("@", "$")) and "{languages}" not in name for name in names)
-            is_text = table is recipe.files or key in _IN_A_LANGUAGE
-            if own.where.startswith("--set") and (key in LANGUAGE_KEYS or (had_pattern and is_text and is_one_file)):
-                return own
+            replaces_files = has_file_per_direction and (table is recipe.files or key in _LANGUAGE_SPECIFIC_FILES)
+            if setting.is_from_set and (key in LANGUAGE_KEYS or (replaces_files and is_one_file)):
+                return setting
     return None
-
-
-def read_recipe_file(name: str, changes: list[str]) -> RecipeFile:
-    recipe = _read(_locate(name, Path()), ())
-    if not recipe.stages:
-        raise UserError(f"{name}: the recipe has no [stages.NAME] table")
-    listed = recipe.top.get(EACH_DIRECTION)
-    had_pattern = any("{languages}" in str(own.value) for own in recipe.files.values())
-    for change in changes:
-        _change(recipe, change)
-    if listed and listed is recipe.top[EACH_DIRECTION] and (change_of := _ties_to_one_direction(recipe, had_pattern)):
-        log.info("%s: running one direction; for several, add --set %s=en-de,...", change_of.where, EACH_DIRECTION)
-        del recipe.top[EACH_DIRECTION]
-    return recipe

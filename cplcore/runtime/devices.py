@@ -18,7 +18,7 @@ from cplcore.runtime.errors import UserError, log
 
 # Dense bfloat16, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989}
-# Beside a metric's weights, for its activations.
+# What a metric's activations need beside its weights.
 _WORKING_BYTES = {"cuda": 4 * 2**30, "cpu": 2**30}
 _DRIVER_FILE = Path("/dev/nvidiactl")
 _PICK_A_BUILD = (
@@ -52,7 +52,8 @@ def pick_device(choice: str) -> torch.device:
 
 def pick_dtype(choice: str, device: torch.device) -> torch.dtype:
     on_gpu = device.type == "cuda"
-    dtype = getattr(torch, choice) if choice != "auto" else torch.bfloat16 if on_gpu else torch.float32
+    default = torch.bfloat16 if on_gpu else torch.float32
+    dtype = default if choice == "auto" else getattr(torch, choice)
     # A dry run may plan for a GPU that is not here.
     if on_gpu and dtype == torch.bfloat16 and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
         raise UserError(
@@ -66,12 +67,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy for which the host does not wait."""
+    """Copy values to the device without making the host wait."""
     return send(torch.as_tensor(np.asarray(values), dtype=dtype), device)
 
 
 class DeviceEvent:
-    """When the device has done the work that is queued now. A GPU's host can wait for that and for nothing later."""
+    """The moment when the device finishes the work that is queued now. The host can wait for just that work."""
 
     def __init__(self, device: torch.device) -> None:
         self._seconds = time.perf_counter()
@@ -84,7 +85,7 @@ class DeviceEvent:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "DeviceEvent") -> float:
-        """Both must have come."""
+        """Return the time between two events that have both passed."""
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1000
         return self._seconds - earlier._seconds
@@ -98,7 +99,7 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """The most that this process has held: in tensors on a GPU, resident on a CPU."""
+    """Return the most memory that this process has held: in tensors on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -112,12 +113,12 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def usable_gpu_bytes(device: torch.device) -> int:
-    """What is free, and what PyTorch has taken, whether or not tensors fill it."""
+    """Return the free memory plus what PyTorch has reserved, whether or not tensors fill it."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def free_bytes(device: torch.device) -> int:
-    """0 where the system does not tell."""
+    """Return the memory that new tensors can use, or 0 where the system does not tell."""
     if device.type == "cuda":
         return usable_gpu_bytes(device) - torch.cuda.memory_allocated(device)
     info = Path("/proc/meminfo")
@@ -130,7 +131,7 @@ def has_room(device: torch.device, weight_bytes: float) -> bool:
 
 
 def free_memory(device: torch.device) -> None:
-    """Hand back what dropped models held, so that the next one, which may size itself by it, finds it free."""
+    """Release the memory of dropped models. The next one may size its batches by what is free."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,9 +1,11 @@
-"""Errors that are the user's to mend, and the log that talks to the user."""
+"""How work ends early and how the user hears of it: errors that the user can mend, signals, and the log."""
 
 import difflib
 import logging
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from importlib.util import find_spec
@@ -11,7 +13,57 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-_THEIRS = {
+log = logging.getLogger("cpl")
+progress_log = log.getChild("progress")  # what `cpl run` shows of a stage, beside its bars
+
+
+@contextmanager
+def without_log() -> Iterator[None]:
+    """Silence the log, as for a first look at a file that will be read again."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+class UserError(Exception):
+    """Bad input or a bad environment. The command line prints the message as one line, with no traceback."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work at a point from which it resumes."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@contextmanager
+def on_signals(callback: Callable[[int], object] | None = None, also: Sequence[int] = ()) -> Iterator[list[int]]:
+    """Defer SIGTERM and Ctrl-C: yield a list that collects them, so that the caller can stop when that is safe."""
+    received: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        if callback:
+            callback(number)
+
+    numbers = [signal.SIGTERM, signal.SIGINT, *(n for n in also if signal.getsignal(n) != signal.SIG_IGN)]
+    if threading.current_thread() is not threading.main_thread():  # Python gives other threads no signals
+        numbers = []
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+# ---- Messages that say what to do ----
+
+# For each of our options, the names that users know from transformers, TRL and PEFT.
+_HF_OPTION_NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
     "batch_size": "per_device_train_batch_size train_batch_size gradient_accumulation_steps",
     "beams": "num_beams",
@@ -44,26 +96,23 @@ _THEIRS = {
     "valid_metric": "metric_for_best_model",
     "warmup": "warmup_ratio",
 }
-OUR_NAME_FOR = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.split()}
-
-log = logging.getLogger("cpl")
-progress_log = log.getChild("progress")  # what `cpl run` shows of a stage, beside its bars
+OUR_NAME_FOR = {theirs: ours for ours, names in _HF_OPTION_NAMES.items() for theirs in names.split()}
 
 
-class UserError(Exception):
-    """Bad input or a bad environment. The command line prints the message as one line, with no traceback."""
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the work at a point from which it resumes."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
+def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """Return a hint to append to a message, or "" if no known name is close to `word`."""
+    names = list(known)
+    ours = OUR_NAME_FOR.get(word.replace("-", "_"))
+    close = [ours] if ours in names else difflib.get_close_matches(word, names, n=1)
+    return f" (did you mean {spell(close[0])!r}?)" if close else ""
 
 
 def first_problem(error: ValidationError) -> str:
-    """Pydantic's report in a few words: the key at fault and why."""
+    """Put pydantic's report in a few words: the key at fault, and why."""
     problem = error.errors()[0]
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "missing":
@@ -72,15 +121,8 @@ def first_problem(error: ValidationError) -> str:
     return f"{key!r}: {message}" if key else message
 
 
-def did_you_mean(word: str, known: Iterable[str], spelt: Callable[[str], str] = str) -> str:
-    names = list(known)
-    ours = OUR_NAME_FOR.get(word.replace("-", "_"))
-    close = [ours] if ours in names else difflib.get_close_matches(word, names, n=1)
-    return f" (did you mean {spelt(close[0])!r}?)" if close else ""
-
-
 def missing_extra(needed_by: object, extra: str, cause: str) -> UserError:
-    """It names the extra's own packages: there may be no folder to install from, and an index's `cpl` is not ours."""
+    """Return an error that names the extra's packages. `pip install cpl[extra]` would get someone else's `cpl`."""
     listed = (line.partition(";") for found in metadata.distributions(name="cpl") for line in found.requires or ())
     packages = dict.fromkeys(package.strip() for package, _, marker in listed if f'extra == "{extra}"' in marker)
     from_clone = "-e", f"{Path(__file__).parents[2]}[{extra}]"  # where CPL runs without being installed
@@ -95,17 +137,8 @@ def require_extra(needed_by: object, extra: str, *modules: str) -> None:
 
 
 @contextmanager
-def without_log() -> Iterator[None]:
-    """For a look at a file that will be read again."""
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was_disabled
-
-
-@contextmanager
 def out_of_memory_advice(advice: str) -> Iterator[None]:
+    """Turn running out of memory, on any device, into a `UserError` with the advice."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -114,7 +147,3 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise UserError(f"out of memory: {advice}") from None
         raise
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,6 +1,6 @@
-"""Writing files so that a kill or a full disk never leaves half of one under its final name.
+"""Hashing files, and writing them so that a kill or a full disk never leaves half of one under its final name.
 
-Python has no call for that, and no library that we carry syncs before it renames, or replaces a folder.
+The standard library has no atomic write, and none of our dependencies syncs before it renames, or replaces a folder.
 """
 
 import hashlib
@@ -14,6 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.runtime.errors import UserError
+
+StrPath = str | os.PathLike[str]
+_LARGE_FILE_BYTES = 2**28
+_large_file_digests: dict[tuple[int, ...], str] = {}
 
 
 def cache_folder(name: str) -> Path:
@@ -29,19 +33,19 @@ def sync(path: Path) -> None:
 
 
 def partial_name(path: Path) -> Path:
-    """Where `path` is built before it is renamed into place."""
+    """Return where `path` is built before it is renamed into place."""
     return path.with_name(f".{path.name}.partial")
 
 
 def backup_name(path: Path) -> Path:
-    """The first free one of `path`.old1, .old2 and so on."""
+    """Return the first free name among `path`.old1, .old2 and so on."""
     names = (path.with_name(f"{path.name}.old{number}") for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
 def naming_write_errors(path: Path) -> Iterator[None]:
-    """A failed write() or fsync() does not say which file it was for."""
+    """Report a failed write() or fsync() with the file's name, which Python's error lacks."""
     try:
         yield
     except BrokenPipeError:
@@ -51,7 +55,7 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 
 
 def _keep_mode(old: Path, new: Path) -> None:
-    """Some file systems have one mode for all, and refuse to set it."""
+    # Only if they differ: some file systems have one mode for all files, and refuse to set it.
     if old.exists() and old.stat().st_mode != new.stat().st_mode:
         shutil.copymode(old, new)
 
@@ -85,9 +89,11 @@ def begin_folder(path: Path) -> None:
 def commit_folder(path: Path, keep_others: bool) -> None:
     partial, replaced = partial_name(path), path.with_name(f".{path.name}.replaced")
     with naming_write_errors(path):
-        for other in path.iterdir() if keep_others and path.is_dir() else ():
-            if not (partial / other.name).exists():
-                (shutil.copytree if other.is_dir() else shutil.copy2)(other, partial / other.name)
+        if keep_others and path.is_dir():
+            for other in path.iterdir():
+                if not (partial / other.name).exists():
+                    copy = shutil.copytree if other.is_dir() else shutil.copy2
+                    copy(other, partial / other.name)
         for file in [*partial.iterdir(), partial]:
             _keep_mode(path / file.relative_to(partial), file)
             sync(file)
@@ -100,7 +106,7 @@ def commit_folder(path: Path, keep_others: bool) -> None:
 
 
 def remove_ours(folder: Path, *patterns: str) -> None:
-    """Delete the files that match, and then the folder, unless someone has put a file of their own in it."""
+    """Delete the files that match, and then the folder, unless it holds other files."""
     for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         path.unlink(missing_ok=True)
     with suppress(OSError):
@@ -113,7 +119,7 @@ def write_lines(path: Path, lines: Iterable[str], before_replacing: Callable[[Pa
 
 
 def json_line(value: Any) -> str:
-    """JSON on one line, also for readers that break lines at Unicode's other separators."""
+    """Return JSON that is one line, also for readers that break lines at Unicode's other separators."""
     text = json.dumps(value, ensure_ascii=False)
     return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
 
@@ -127,31 +133,22 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-StrPath = str | os.PathLike[str]
-
-
-_LARGE_BYTES = 2**28
-
-
-_large_digests: dict[tuple[int, ...], str] = {}
-
-
 def file_stamp(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does, but for two writes within one tick of the file system's clock."""
+    """Return numbers that change whenever the file does, but for two writes within one tick of the clock."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def file_digest(path: Path) -> str:
-    """A file as large as a metric's weights is read once, and not by every stage."""
-    if (stamp := file_stamp(path)) in _large_digests:
-        return _large_digests[stamp]
+    """Return a file's SHA-256. A large file, such as a metric's weights, is read once and not by every stage."""
+    if (stamp := file_stamp(path)) in _large_file_digests:
+        return _large_file_digests[stamp]
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if path.stat().st_size >= _LARGE_BYTES:
-        _large_digests[stamp] = found
-    return found
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    if path.stat().st_size >= _LARGE_FILE_BYTES:
+        _large_file_digests[stamp] = sha256
+    return sha256

@@ -1,4 +1,7 @@
-"""The processes of one job. One that is alone imports PyTorch only once its device is asked for."""
+"""The processes of one job: how they join, and what they exchange.
+
+A process that is alone imports PyTorch only once its device is asked for.
+"""
 
 import ipaddress
 import json
@@ -23,14 +26,20 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
+# How long a collective on tensors waits for a rank that has stopped answering.
+STEP_TIMEOUT = timedelta(minutes=10)
+# Between phases of work, one rank may be hours behind. Over gloo, a dead peer still fails at once.
+CPU_GROUP_TIMEOUT = timedelta(days=1)
 
 
 @dataclass
 class Ranks:
+    """This process's place in the job. Every rank must make the same calls, in the same order."""
+
     device_choice: str = "auto"
     rank: int = 0
     size: int = 1
-    cpu_group: "torch.distributed.ProcessGroup | None" = None  # over gloo, where one rank may be hours behind
+    cpu_group: "torch.distributed.ProcessGroup | None" = None  # over gloo
 
     @cached_property
     def device(self) -> "torch.device":
@@ -43,7 +52,7 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: _T) -> list[_T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         if not self.cpu_group:
@@ -54,8 +63,8 @@ class Ranks:
         all_gather_object(values, value, group=self.cpu_group)
         return values
 
-    def _from_each(self, work: Callable[[], _T]) -> list[_T]:
-        """All ranks get every result, or the first error, so that none is left waiting."""
+    def _gather_outcomes(self, work: Callable[[], _T]) -> list[_T]:
+        """Return every rank's result of `work`, or raise the first error on all, so that none is left waiting."""
         outcome: Any
         try:
             outcome = work()
@@ -69,16 +78,16 @@ class Ranks:
 
     def on_main(self, work: Callable[[], _T]) -> _T:
         """Do `work` on rank 0 alone. All ranks get its result."""
-        return cast(_T, self._from_each(work if self.is_main else lambda: None)[0])
+        return cast(_T, self._gather_outcomes(work if self.is_main else lambda: None)[0])
 
     def map_shards(self, items: Sequence[_Item], work: Callable[[Sequence[_Item]], list[_T]]) -> list[_T]:
-        """`work(items)` on every rank, of which each does just one stretch. All must bring the same items."""
-        own = items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
-        return [result for results in self._from_each(lambda: work(own)) for result in results]
+        """Return `work(items)` on every rank, though each computes just one shard. All must give the same items."""
+        shard = items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        return [result for results in self._gather_outcomes(lambda: work(shard)) for result in results]
 
     @contextmanager
     def leaving_on_error(self) -> Iterator[None]:
-        """The others know nothing of an error in here, so this rank's next meeting would be mistaken for another."""
+        """Leave the group on an error. The others do not know of it, so our next collective would not match theirs."""
         try:
             yield
         except BaseException:
@@ -87,15 +96,15 @@ class Ranks:
             raise
 
     def require_joined(self) -> None:
-        """Before writing: torchrun's processes would race if each took itself for the only one."""
+        """Refuse to write from torchrun's processes that have not joined: each would take itself for the only one."""
         if self.size == 1 and os.environ.get("RANK", "0") != "0":
             raise UserError("under torchrun, a call that writes files needs `ranks` from join_ranks()")
 
-    def require_same(self, named: Sequence[tuple[str, str | None]]) -> None:
-        """Each is what a rank has read, and a hash of it. Ranks that go on with different ones hang, or mix them."""
-        first, *others = self.gather(list(named))
-        for rank, own in enumerate(others, 1):
-            if differing := sorted({name for name, _ in set(first) ^ set(own)}):
+    def require_same(self, hashes: Sequence[tuple[str, str | None]]) -> None:
+        """Compare the ranks' (name, hash) of each input. Ranks that went on with different ones would hang."""
+        first, *others = self.gather(list(hashes))
+        for rank, other in enumerate(others, 1):
+            if differing := sorted({name for name, _ in set(first) ^ set(other)}):
                 raise UserError(
                     f"ranks 0 and {rank} read different contents for {', '.join(differing)}; give all one copy"
                 )
@@ -108,9 +117,9 @@ class Ranks:
 
     @contextmanager
     def atomic_folder(self, path: Path, keep_others: bool = False) -> Iterator[Path]:
-        """A folder to fill, which gets the name `path` only once it is whole and on disk.
+        """Yield a folder to fill, which gets the name `path` only once it is whole and on disk.
 
-        With `keep_others`, it takes over what a user has put beside the same files of ours in `path`.
+        With `keep_others`, the new folder also gets the files in `path` that it does not replace.
         """
         self.on_main(lambda: begin_folder(path))
         try:
@@ -122,36 +131,29 @@ class Ranks:
                 shutil.rmtree(partial_name(path), ignore_errors=True)
 
 
-# How long a collective on tensors waits for a rank that has stopped answering.
-STEP_TIMEOUT = timedelta(minutes=10)
-# Ranks meet over gloo between stages of work, where one may be hours behind. A dead peer fails there at once.
-CPU_GROUP_TIMEOUT = timedelta(days=1)
+# ---- Joining the process group ----
+
 _group_numbers = count()  # torchrun's store outlives a group, and keeps its addresses
 _shared_ranks = ContextVar[Ranks | None]("shared_ranks", default=None)
 
 
-def _gloo_listens_on_loopback() -> bool:
-    """Unless told an interface, gloo takes the host name's address, or the loopback one if the name has none."""
-    if os.environ.get("GLOO_SOCKET_IFNAME"):
-        return False
-    try:
-        address = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]
-    except OSError:
-        return True
-    return ipaddress.ip_address(address).is_loopback
+def open_ranks(device: str, sharded: bool = False) -> AbstractContextManager[Ranks]:
+    """Join the processes that torchrun started, if any. `sharded` makes a process group even for one, for FSDP."""
+    if (shared := _shared_ranks.get()) and shared.cpu_group:
+        return nullcontext(replace(shared, device_choice=device))
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return _process_group(Ranks(device), launched) if launched or sharded else nullcontext(Ranks(device))
 
 
-def _require_reachable_nodes(store: "torch.distributed.Store", rank: int, size: int) -> None:
-    """Asked through the store, because gloo itself would fail to connect, or hang, without naming the cause."""
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == size:
-        return
-    store.set(f"node/{rank}", json.dumps([socket.gethostname(), _gloo_listens_on_loopback()]))
-    nodes = dict(json.loads(store.get(f"node/{other}")) for other in range(size))
-    if len(nodes) > 1 and (hidden := [name for name, on_loopback in nodes.items() if on_loopback]):
-        raise UserError(
-            f"other nodes cannot reach {', '.join(hidden)}: the host name leads to a loopback address there, or to "
-            "none. Set GLOO_SOCKET_IFNAME on each node to the interface between them, such as eth0 (see `ip link`)"
-        )
+@contextmanager
+def sharing_ranks(device: str) -> Iterator[Ranks]:
+    """Let all commands that run inside the block share one process group."""
+    with open_ranks(device) as ranks:
+        token = _shared_ranks.set(ranks)
+        try:
+            yield ranks
+        finally:
+            _shared_ranks.reset(token)
 
 
 @contextmanager
@@ -175,20 +177,25 @@ def _process_group(alone: Ranks, launched: bool) -> Iterator[Ranks]:
             dist.destroy_process_group()
 
 
-def open_ranks(device: str, sharded: bool = False) -> AbstractContextManager[Ranks]:
-    """Join the processes that torchrun started, if any. FSDP needs a process group even for one, so `sharded` does."""
-    if (shared := _shared_ranks.get()) and shared.cpu_group:
-        return nullcontext(replace(shared, device_choice=device))
-    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-    return _process_group(Ranks(device), launched) if launched or sharded else nullcontext(Ranks(device))
+def _require_reachable_nodes(store: "torch.distributed.Store", rank: int, size: int) -> None:
+    """Check the nodes through the store, because gloo would fail to connect, or hang, without naming the cause."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == size:
+        return
+    store.set(f"node/{rank}", json.dumps([socket.gethostname(), _gloo_listens_on_loopback()]))
+    nodes = dict(json.loads(store.get(f"node/{other}")) for other in range(size))
+    if len(nodes) > 1 and (hidden := [name for name, on_loopback in nodes.items() if on_loopback]):
+        raise UserError(
+            f"other nodes cannot reach {', '.join(hidden)}: the host name leads to a loopback address there, or to "
+            "none. Set GLOO_SOCKET_IFNAME on each node to the interface between them, such as eth0 (see `ip link`)"
+        )
 
 
-@contextmanager
-def sharing_ranks(device: str) -> Iterator[Ranks]:
-    """Let all commands that run inside the block share one process group."""
-    with open_ranks(device) as ranks:
-        token = _shared_ranks.set(ranks)
-        try:
-            yield ranks
-        finally:
-            _shared_ranks.reset(token)
+def _gloo_listens_on_loopback() -> bool:
+    # Without an interface, gloo takes the host name's address, or the loopback one if the name has none.
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return False
+    try:
+        address = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]
+    except OSError:
+        return True
+    return ipaddress.ip_address(address).is_loopback

@@ -45,12 +45,12 @@ class RunFolder:
     ) -> None:
         self.path = None if path is None else Path(path)
         self.command, self.ranks, self.inputs = command, ranks, inputs
-        self.journal = Journal(self.path and self.path / JOURNAL_FOLDER, ranks)
         self.record: dict[str, Any] = {"settings": {}}  # what run.json is to say
         self.previous: dict[str, Any] = {}  # what it said before this run
         if command != "run":  # a recipe's folder has no run.json
             self.previous = self.on_main(partial(read_run_record, command=command)) or {}
         self.is_recorded = False
+        self._journal: Journal | None = None
         self._lock: BaseFileLock | None = None
 
     def __enter__(self) -> Self:
@@ -58,13 +58,19 @@ class RunFolder:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
-            if not error and self.journal.is_used:
-                self.journal.discard()
+            if not error and self._journal:
+                self._journal.discard()
             if not error and self.is_recorded and self.inputs is not None:
                 self.save_record(seconds=stopwatch.seconds())
         finally:
             if self._lock:
                 self._lock.release()
+
+    @property
+    def journal(self) -> Journal:
+        """The folder's journal. It is deleted when a run that asked for it ends well; other runs leave it alone."""
+        self._journal = self._journal or Journal(self.path and self.path / JOURNAL_FOLDER, self.ranks)
+        return self._journal
 
     def on_main(self, work: Callable[[Path], Any]) -> Any:
         """Have rank 0 call `work` with the folder's path, if there is one. All ranks get the result."""

@@ -1,4 +1,4 @@
-"""An encoder-decoder's checkpoint."""
+"""An encoder-decoder's checkpoint. Unlike a decoder's, it may be pickled, and may hold tied tensors by any name."""
 
 import pickle
 import zipfile
@@ -12,22 +12,28 @@ from torch import Tensor
 
 from cplcore.model.checkpoint import WEIGHTS_FILE, Checkpoint, stored_files
 from cplcore.model.decoder import HEAD
-from cplcore.prompts.chat_files import ChatFiles
+from cplcore.prompts.chat import ChatFiles
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import refuse_lfs_pointers
 from cplcore.seq2seq.config import EncoderDecoderConfig
 from cplcore.seq2seq.network import HEAD_BIAS, EncoderDecoder, embedding_names
-from cplcore.seq2seq.prompter import TwoSidedPrompter
-from cplcore.seq2seq.tokenizer import TwoSidedTokenizer
+from cplcore.seq2seq.prompts import Seq2SeqPrompter, Seq2SeqTokenizer
 from cplcore.settings import PromptSettings
 
 PICKLED_FILE = "pytorch_model.bin"
-# Tables of waves, which we compute, and a bias that the first T5 models hold and never use.
-_SPARE = ".embed_positions.weight", ".embed_positions.weights", ".EncDecAttention.relative_attention_bias.weight"
+# Sinusoidal tables, which we compute, and a bias that the first T5 models hold and never use.
+_UNUSED_SUFFIXES = (
+    ".embed_positions.weight",
+    ".embed_positions.weights",
+    ".EncDecAttention.relative_attention_bias.weight",
+)
 
 
-class _Pickled(dict[str, Tensor]):
-    """NLLB, M2M-100 and mT5 are published in no other form. PyTorch's `weights_only` runs none of a file's code."""
+class _PickledTensors(dict[str, Tensor]):
+    """A pytorch_model.bin, with the methods of a safetensors file. PyTorch's `weights_only` runs none of its code.
+
+    NLLB, M2M-100 and mT5 are published in no other form.
+    """
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
@@ -53,48 +59,50 @@ class Seq2SeqCheckpoint(Checkpoint):
         return EncoderDecoderConfig.read(self.folder)
 
     @cached_property
-    def _only_tokenizer(self) -> TwoSidedTokenizer:
-        return TwoSidedTokenizer(self.folder, self.config)
+    def _only_tokenizer(self) -> Seq2SeqTokenizer:
+        return Seq2SeqTokenizer(self.folder, self.config)
 
-    def _read_tokenizer(self, use_template: bool, adapter_files: ChatFiles) -> TwoSidedTokenizer:
+    def _read_tokenizer(self, use_template: bool, adapter_files: ChatFiles) -> Seq2SeqTokenizer:
         return self._only_tokenizer
 
-    def prompter(self, settings: PromptSettings, tokenizer: TwoSidedTokenizer) -> TwoSidedPrompter:
-        return TwoSidedPrompter(settings, tokenizer)
+    def prompter(self, settings: PromptSettings, tokenizer: Seq2SeqTokenizer) -> Seq2SeqPrompter:
+        return Seq2SeqPrompter(settings, tokenizer)
 
     def _download_weights(self) -> None:
         if not (self._download(WEIGHTS_FILE) or self._download(PICKLED_FILE)):
             raise UserError(f"{self.name}: the hub gave no weights. It is out of reach, or refuses your token")
 
     def _weight_files(self) -> list[Path]:
-        folder = self.folder
-        safe = stored_files(folder, WEIGHTS_FILE)
-        if not (paths := safe if any(map(Path.is_file, safe)) else stored_files(folder, PICKLED_FILE)):
-            raise UserError(f"{folder}: no {WEIGHTS_FILE} or {PICKLED_FILE}, and no index of either's shards")
+        paths = stored_files(self.folder, WEIGHTS_FILE)
+        if not any(map(Path.is_file, paths)):
+            paths = stored_files(self.folder, PICKLED_FILE)
+        if not paths:
+            raise UserError(f"{self.folder}: no {WEIGHTS_FILE} or {PICKLED_FILE}, and no index of either's shards")
         return paths
 
     def _open_file(self, path: Path) -> Any:
-        return super()._open_file(path) if path.suffix == ".safetensors" else _Pickled(path)
+        return super()._open_file(path) if path.suffix == ".safetensors" else _PickledTensors(path)
 
     def _config_as_stored(self) -> EncoderDecoderConfig:
         config = self.config
         # Of tensors that are tied, a file may hold any one.
         names = embedding_names(config)
-        self._copies = [names["decoder"]] if config.own_source_embedding else list(names.values())
-        self._copies += [HEAD] * config.tie_word_embeddings
-        if stored := next((name for name in self._copies if name in self._locations), None):
-            self._locations[self._copies[0]] = self._locations[stored]
-        for name in self._copies[1:]:
-            if name != HEAD and self._differ(self._copies[0], name):
+        self._tied_names = [names["decoder"]] if config.own_source_embedding else list(names.values())
+        if config.tie_word_embeddings:
+            self._tied_names.append(HEAD)
+        if stored := next((name for name in self._tied_names if name in self._locations), None):
+            self._locations[self._tied_names[0]] = self._locations[stored]
+        for name in self._tied_names[1:]:
+            if name != HEAD and self._differ(self._tied_names[0], name):
                 raise UserError(f"{self.folder}: {name} differs from {stored}, but config.json says that they are one")
         return replace(
             config,
-            tie_word_embeddings=config.tie_word_embeddings and not self._differ(self._copies[0], HEAD),
+            tie_word_embeddings=config.tie_word_embeddings and not self._differ(self._tied_names[0], HEAD),
             has_head_bias=HEAD_BIAS in self._locations and bool(self._tensor(HEAD_BIAS).any()),
         )
 
     def _may_go_unused(self, key: str) -> bool:
-        return key in (*self._copies, HEAD_BIAS) or key.endswith(_SPARE)
+        return key in (*self._tied_names, HEAD_BIAS) or key.endswith(_UNUSED_SUFFIXES)
 
     def _is_projection(self, key: str) -> bool:
         return key.endswith((".fc2.weight", ".wo.weight", ".out_proj.weight", ".o.weight"))

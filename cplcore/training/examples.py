@@ -1,4 +1,4 @@
-"""Examples, tokenised once and grouped by sentence."""
+"""Training examples, tokenised once and grouped by sentence."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -14,22 +14,22 @@ from cplcore.prompts.tokens import ModelTokenizer
 from cplcore.runtime.ranks import Ranks
 from cplcore.settings import Direction
 
-ALONE, _UNKNOWN = Ranks(), Direction()
+SINGLE_RANK, _UNKNOWN_DIRECTION = Ranks(), Direction()
 
 
 class TextExample(NamedTuple):
-    """A pair, as two (prompt, answer) texts with the chosen first, or one such text for SFT."""
+    """An example before it is tokenised."""
 
-    sentence: str
+    sentence: str  # its name, as document#index
     kind: str
-    sides: tuple[tuple[Any, str], ...]
+    completions: tuple[tuple[Any, str], ...]  # (prompt, answer): the chosen and the rejected, or just one in SFT
     beta: float = 0.0
     rejected_cut_off: bool = False
-    direction: Direction = _UNKNOWN
+    direction: Direction = _UNKNOWN_DIRECTION
 
 
 class Example(NamedTuple):
-    """An example, as indices into its group's completions."""
+    """A tokenised example, as indices into its group's completions."""
 
     kind: str
     indices: tuple[int, ...]
@@ -38,28 +38,23 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """Examples that stay in one forward pass, because they share prompts and answers."""
+    """A sentence's examples. They stay in one forward pass, because they share prompts and answers."""
 
     name: str
     completions: list[Completion]
     examples: list[Example]
     tokens: int  # once packed
-    run: int | None = None  # with --shuffle runs, a number that it has in common with its neighbours
-    direction: Direction = _UNKNOWN
-    weight: float = 1.0  # times an epoch
+    run: int | None = None  # with --shuffle runs, it has this number in common with its neighbours
+    direction: Direction = _UNKNOWN_DIRECTION
+    weight: float = 1.0  # how often it comes in an epoch
 
     @property
     def document(self) -> str:
         return self.name.rpartition("#")[0]
 
 
-def _with_own_completions(
-    terms: Sequence[Example], completions: Sequence[Completion]
-) -> tuple[list[Completion], list[Example]]:
-    """Those of the completions that the terms name, and the terms as indices into these."""
-    places = {side: place for place, side in enumerate(dict.fromkeys(side for term in terms for side in term.indices))}
-    own = [completions[side] for side in places]
-    return own, [term._replace(indices=tuple(places[side] for side in term.indices)) for term in terms]
+def count_examples(groups: Iterable[Group]) -> int:
+    return sum(len(group.examples) for group in groups)
 
 
 def concatenate_groups(groups: Iterable[Group]) -> tuple[list[Completion], list[Example]]:
@@ -73,70 +68,73 @@ def concatenate_groups(groups: Iterable[Group]) -> tuple[list[Completion], list[
     return completions, examples
 
 
-def halves(group: Group) -> list[Group]:
-    middle = len(group.examples) // 2
-    parts = (
-        _with_own_completions(terms, group.completions) for terms in (group.examples[:middle], group.examples[middle:])
-    )
-    return [Group(group.name, own, terms, packed_tokens(own)) for own, terms in parts]
+def extract_examples(examples: list[Example], completions: list[Completion]) -> tuple[list[Completion], list[Example]]:
+    """Return just the completions that the examples use, and the examples with indices into that shorter list."""
+    used = dict.fromkeys(index for example in examples for index in example.indices)
+    new_index = {old: new for new, old in enumerate(used)}
+    renumbered = [example._replace(indices=tuple(new_index[old] for old in example.indices)) for example in examples]
+    return [completions[index] for index in used], renumbered
 
 
-def _tokenised(
-    examples: Sequence[TextExample], tokenizer: ModelTokenizer, ranks: Ranks
-) -> tuple[list[Example], list[Completion]]:
-    """A term for each example, and the distinct completions that the terms name."""
-    places: dict[tuple[Any, str, bool], int] = {}
-    terms = []
-    for example in examples:
-        sides = (
-            (*side, cut_off) for side, cut_off in zip(example.sides, (False, example.rejected_cut_off), strict=False)
-        )
-        terms.append(Example(example.kind, tuple(places.setdefault(side, len(places)) for side in sides), example.beta))
-    prompts = list(dict.fromkeys(prompt for prompt, _, _ in places))
-    prompt_tokens = dict(zip(prompts, ranks.map_shards(prompts, tokenizer.encode_prompts), strict=True))
-    answer_tokens = {}
-    for cut_off in (False, True):
-        answers = list(dict.fromkeys(answer for _, answer, is_cut_off in places if is_cut_off == cut_off))
-        encoded = ranks.map_shards(answers, partial(tokenizer.encode_answers, cut_off=cut_off))
-        answer_tokens[cut_off] = dict(zip(answers, encoded, strict=True))
-    return terms, [Completion(prompt_tokens[p], answer_tokens[cut_off][a]) for p, a, cut_off in places]
+# ---- From texts to groups. Every rank brings the same texts, and tokenises a shard of them ----
 
 
 def group_examples(
-    examples: Sequence[TextExample],
+    texts: Sequence[TextExample],
     tokenizer: ModelTokenizer,
     max_length: int,
-    most_together: int | None = None,
-    ranks: Ranks = ALONE,
+    max_group_size: int | None = None,
+    ranks: Ranks = SINGLE_RANK,
 ) -> tuple[list[Group], int]:
-    """The groups, and the number of examples dropped for their length. No text is ever cut.
+    """Return a group for each sentence, and the number of examples dropped as too long. No text is truncated.
 
-    The examples of a sentence that has more than `most_together` each go alone. All ranks must bring the same.
+    A sentence with more than `max_group_size` examples gets a group for each of them.
     """
-    terms, completions = _tokenised(examples, tokenizer, ranks)
+    completions, examples = _tokenise(texts, tokenizer, ranks)
     lengths = [tokenizer.positions(prompt, len(answer)) for prompt, answer in completions]
     kept = [
-        (example.sentence, term)
-        for example, term in zip(examples, terms, strict=True)
-        if all(lengths[side] <= max_length for side in term.indices)
+        (text.sentence, example)
+        for text, example in zip(texts, examples, strict=True)
+        if all(lengths[index] <= max_length for index in example.indices)
     ]
     sizes, members = Counter(sentence for sentence, _ in kept), defaultdict(list)
-    for number, (sentence, term) in enumerate(kept):
-        members[sentence, number if most_together and sizes[sentence] > most_together else None].append(term)
-    parts = [_with_own_completions(own, completions) for own in members.values()]
-    tokens = ranks.map_shards(parts, lambda some: [packed_tokens(own) for own, _ in some])
-    directions = {example.sentence: example.direction for example in examples}
+    for number, (sentence, example) in enumerate(kept):
+        goes_alone = max_group_size and sizes[sentence] > max_group_size
+        members[sentence, number if goes_alone else None].append(example)
+    contents = [extract_examples(together, completions) for together in members.values()]
+    tokens = ranks.map_shards(contents, lambda shard: [packed_tokens(used) for used, _ in shard])
+    directions = {text.sentence: text.direction for text in texts}
     groups = [
-        Group(name, *part, count, direction=directions[name])
-        for (name, _), part, count in zip(members, parts, tokens, strict=True)
+        Group(sentence, *content, count, direction=directions[sentence])
+        for (sentence, _), content, count in zip(members, contents, tokens, strict=True)
     ]
-    return groups, len(examples) - len(kept)
+    return groups, len(texts) - len(kept)
 
 
-def group_texts(
+def _tokenise(
+    texts: Sequence[TextExample], tokenizer: ModelTokenizer, ranks: Ranks
+) -> tuple[list[Completion], list[Example]]:
+    """Return the distinct completions, and each example as indices into them. No text is tokenised twice."""
+    index_of: dict[tuple[Any, str, bool], int] = {}
+    examples = []
+    for text in texts:
+        flagged = zip(text.completions, (False, text.rejected_cut_off), strict=False)
+        indices = tuple(index_of.setdefault((*completion, cut_off), len(index_of)) for completion, cut_off in flagged)
+        examples.append(Example(text.kind, indices, text.beta))
+    prompts = list(dict.fromkeys(prompt for prompt, _, _ in index_of))
+    prompt_tokens = dict(zip(prompts, ranks.map_shards(prompts, tokenizer.encode_prompts), strict=True))
+    answer_tokens = {}
+    for cut_off in (False, True):
+        answers = list(dict.fromkeys(answer for _, answer, is_cut_off in index_of if is_cut_off == cut_off))
+        encoded = ranks.map_shards(answers, partial(tokenizer.encode_answers, cut_off=cut_off))
+        answer_tokens[cut_off] = dict(zip(answers, encoded, strict=True))
+    return [Completion(prompt_tokens[p], answer_tokens[cut_off][a]) for p, a, cut_off in index_of], examples
+
+
+def group_plain_texts(
     texts: Sequence[tuple[str, str]], tokenizer: ModelTokenizer, max_length: int, ranks: Ranks
 ) -> tuple[list[Group], int]:
-    """As `group_examples`, for named plain texts, of which every token but the first is scored."""
+    """Do as `group_examples` does, for each (name, text). Every token but the first is scored."""
     encoded = ranks.map_shards([text for _, text in texts], tokenizer.encode_documents)
     groups = [
         Group(name, [Completion(tokens[:1], tokens[1:])], [Example("text", (0,))], len(tokens) - 1)
@@ -146,21 +144,19 @@ def group_texts(
     return groups, len(texts) - len(groups)
 
 
+# ---- Hashes. Runs store these, so they must not change ----
+
+
 def completion_key(completion: Completion) -> str:
-    return hashlib.sha256(
-        np.int32(len(completion.prompt)).tobytes() + np.concatenate(completion).tobytes()
-    ).hexdigest()[:24]
-
-
-def count_examples(groups: Iterable[Group]) -> int:
-    return sum(len(group.examples) for group in groups)
+    prompt_length = np.int32(len(completion.prompt))
+    return hashlib.sha256(prompt_length.tobytes() + np.concatenate(completion).tobytes()).hexdigest()[:24]
 
 
 def fingerprint(groups: Iterable[Group]) -> str:
-    """Changes when any token that training would see does."""
+    """Return a hash of every example and token that training would see."""
     summary = hashlib.sha256()
     for group in groups:
-        summary.update(repr([tuple(term) for term in group.examples]).encode())
+        summary.update(repr([tuple(example) for example in group.examples]).encode())
         for prompt, answer in group.completions:
             summary.update(prompt.tobytes() + b"|" + answer.tobytes() + b";")
     return summary.hexdigest()[:16]

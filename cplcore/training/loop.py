@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cplcore.runtime.devices import DeviceEvent
-from cplcore.runtime.errors import Interrupted, log
-from cplcore.runtime.signals import on_signals
+from cplcore.runtime.errors import Interrupted, log, on_signals
 from cplcore.training.checkpoints import Checkpoints, TrainState
 from cplcore.training.logs import StepLog, profiled
 from cplcore.training.schedule import Plan, endless_steps, learning_rate

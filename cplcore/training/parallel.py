@@ -9,17 +9,17 @@ from cplcore.runtime.ranks import Ranks
 
 
 class Replicated:
-    """All gradients lie in one buffer, which a step sums over the ranks in one call, its statistics included."""
+    """Each rank has the whole model. One all-reduce a step sums a buffer with all the gradients and statistics."""
 
-    in_lockstep = False
+    in_lockstep = False  # whether all ranks must run the same number of passes
     loss_scale = 1.0
 
-    def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics: int) -> None:
+    def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics_size: int) -> None:
         self.packed_pass, self.ranks = packed_pass, ranks
         self.parameters = [weight for lora in lora_modules(packed_pass.network) for weight in (lora.a, lora.b)]
         sizes = [weight.numel() for weight in self.parameters]
-        self._buffer = torch.zeros(sum(sizes) + statistics, device=ranks.device)
-        *gradients, self._statistics = self._buffer.split([*sizes, statistics])
+        self._buffer = torch.zeros(sum(sizes) + statistics_size, device=ranks.device)
+        *gradients, self._statistics = self._buffer.split([*sizes, statistics_size])
         for weight, gradient in zip(self.parameters, gradients, strict=True):
             weight.grad = gradient.view_as(weight)
 
@@ -27,13 +27,14 @@ class Replicated:
         self._buffer.zero_()
 
     def reduce(self, statistics: Tensor) -> Tensor:
+        """Sum the gradients over the ranks, and return the summed statistics."""
         self._statistics.copy_(statistics)
         self.ranks.all_reduce_sum(self._buffer)
         return self._statistics
 
 
 class Sharded:
-    """FSDP2, with float32 master weights. It gathers and reduces in every pass, so all ranks must run as many."""
+    """FSDP2, with float32 master weights. Every pass gathers the weights, and reduces the gradients."""
 
     in_lockstep = True
 

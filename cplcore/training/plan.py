@@ -1,9 +1,9 @@
-"""A run's settings with every default filled in, and the steps that follow from them and the data."""
+"""Planning a run: the defaults of its settings, the steps that follow from its data, and what --dry-run prints."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tabulate import tabulate
 from cplcore.defaults import paper_batch_size, training_defaults
 from cplcore.method import LOSSES
 from cplcore.model.backends import planned_kernels
-from cplcore.model.costs import MOST_TOKENS, default_budget, footprint
+from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS, default_budget, footprint
 from cplcore.model.lora import LoraSpec, adaptable, inject_lora, short_name
 from cplcore.model.model import Model
 from cplcore.model.packing import packed_tokens, unpacked_tokens
@@ -24,39 +24,41 @@ from cplcore.training.examples import Group, count_examples
 from cplcore.training.schedule import Plan, endless_steps, passes_by_rank, steps_per_epoch
 
 
-def _lora_targets(names: list[str], model: Model) -> list[str]:
-    known = list(dict.fromkeys(map(short_name, adaptable(model.checkpoint.empty_network())))) if names else []
-    for name in names:
-        if name not in (*known, "all-linear"):
-            takes = f"{', '.join(known)} or all-linear"
-            raise UserError(f"--lora-targets takes {takes}, not {name!r}{did_you_mean(name, known)}")
-    return sorted(known) if "all-linear" in names else names
-
-
 def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
-    """With the defaults that depend on the objective or the model."""
+    """Fill in the defaults that depend on the objective or the model, and refuse what conflicts with the model."""
     if rate := model.config.attention_dropout:  # not refused, since Hunyuan-MT is published with one
         log.warning("%s has attention_dropout %s; it is trained without", model.checkpoint.name, rate)
     if settings.dropout and not model.config.has_dropout:
         raise UserError(f"--dropout is for encoder-decoders, and {model.checkpoint.name} is none; see --lora-dropout")
-    settings = settings.model_copy(update={"lora_targets": _lora_targets(settings.lora_targets, model)})
-    warmup, epochs = (0.1, 2) if settings.on_pairs else (0.03, 1)
-    usual: dict[str, float | None] = {"epochs": None if settings.max_steps else epochs}
-    usual |= {} if settings.warmup_steps else {"warmup": warmup}
-    settings = settings.with_defaults({"nll": LOSSES[settings.loss].default_nll})
+    changes: dict[str, Any] = {
+        "lora_targets": _resolve_lora_targets(settings.lora_targets, model),
+        "max_length": min(settings.max_length, model.config.max_positions),
+    }
+    if not (settings.epochs or settings.max_steps):
+        changes["epochs"] = 2 if settings.on_pairs else 1
+    if settings.warmup is None and not settings.warmup_steps:
+        changes["warmup"] = 0.1 if settings.on_pairs else 0.03
+    settings = settings.model_copy(update=changes).with_defaults({"nll": LOSSES[settings.loss].default_nll})
     if adapter := model.adapter:
-        own = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
-        settings = settings.with_defaults(own | {"lora_dropout": float(adapter.spec.dropout)})
-        for name, value in own.items():
+        fixed = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
+        settings = settings.with_defaults(fixed | {"lora_dropout": float(adapter.spec.dropout)})
+        for name, value in fixed.items():
             if (given := getattr(settings, name)) != value:
                 raise UserError(f"{flag(name)} is {given:g}, but the adapter {adapter.name} has {value:g}")
-        targets = sorted(set(map(short_name, adapter.spec.targets or _lora_targets(["all-linear"], model))))
+        targets = sorted(set(map(short_name, adapter.spec.targets or _resolve_lora_targets(["all-linear"], model))))
         if settings.lora_targets not in ([], targets):
-            asked = ",".join(settings.lora_targets)
-            raise UserError(f"--lora-targets is {asked}, but the adapter {adapter.name} has {','.join(targets)}")
-    unset = {name: value for name, value in usual.items() if getattr(settings, name) is None}
-    max_length = min(settings.max_length, model.config.max_positions)
-    return settings.model_copy(update=unset | {"max_length": max_length})
+            given = ",".join(settings.lora_targets)
+            raise UserError(f"--lora-targets is {given}, but the adapter {adapter.name} has {','.join(targets)}")
+    return settings
+
+
+def _resolve_lora_targets(names: list[str], model: Model) -> list[str]:
+    known = list(dict.fromkeys(map(short_name, adaptable(model.checkpoint.empty_network())))) if names else []
+    for name in names:
+        if name not in (*known, "all-linear"):
+            choices = f"{', '.join(known)} or all-linear"
+            raise UserError(f"--lora-targets takes {choices}, not {name!r}{did_you_mean(name, known)}")
+    return sorted(known) if "all-linear" in names else names
 
 
 def lora_spec(model: Model, settings: TrainSettings) -> LoraSpec:
@@ -64,27 +66,18 @@ def lora_spec(model: Model, settings: TrainSettings) -> LoraSpec:
     return replace(model.adapter.spec if model.adapter else new, dropout=settings.lora_dropout)
 
 
-def _chosen(model: Model, settings: TrainSettings, groups: list[Group]) -> dict[str, Any]:
-    config, given = model.config, {name for name in settings.model_fields_set if getattr(settings, name)}
-    if "preset" in given:
-        return {}
-    data = settings.on_pairs, len(groups), count_examples(groups)
-    width = model.checkpoint.empty_network().head.shape[1]
-    suited = training_defaults(*data, config.follows_instructions, width, bool(settings.lora_rank))
-    return {name: value for name, value in suited.items() if name not in given}
-
-
 def make_plan(
     model: Model, sources: Sequence[TrainingData], held_out: TrainingData | None, settings: TrainSettings
 ) -> Plan:
-    load = partial(load_groups, prompter=model.prompter, ranks=model.ranks, asked=model.settings.languages)
-    paper = {"batch_size": settings.batch_size or paper_batch_size(settings.on_pairs)}
-    groups, dropped = load(sources, settings.model_copy(update=paper))
-    chosen = _chosen(model, settings, groups)
-    settings = settings.model_copy(update=paper | chosen)
+    """Read and tokenise the data, choose the defaults that depend on its size, and count the steps."""
+    load = partial(load_groups, prompter=model.prompter, ranks=model.ranks, languages=model.settings.languages)
+    first_batch_size = {"batch_size": settings.batch_size or paper_batch_size(settings.on_pairs)}
+    groups, dropped = load(sources, settings.model_copy(update=first_batch_size))
+    defaults = _defaults_for_data(model, settings, groups)
+    settings = settings.model_copy(update=first_batch_size | defaults)
     assert settings.batch_size
-    if "batch_size" in chosen and max(len(group.examples) for group in groups) > settings.batch_size:
-        groups, dropped = load(sources, settings)  # which splits the sentences that exceed a batch
+    if "batch_size" in defaults and max(len(group.examples) for group in groups) > settings.batch_size:
+        groups, dropped = load(sources, settings)  # again, to split the sentences that exceed the smaller batch
     validation: list[Group] = []
     if held_out is not None:
         unmixed = settings.model_copy(update={"mix": [], "mix_temperature": None})
@@ -92,69 +85,76 @@ def make_plan(
     by_epochs = settings.epochs and settings.epochs * steps_per_epoch(groups, settings.batch_size)
     steps = min(limit for limit in (by_epochs, settings.max_steps) if limit)
     warmup = settings.warmup_steps / steps if settings.warmup_steps else settings.warmup or 0.0
-    return Plan(groups, validation, settings.batch_size, steps, warmup, dropped, chosen=chosen)
+    return Plan(groups, validation, settings.batch_size, steps, warmup, dropped, defaults)
 
 
-_MOST_STEPS = 1000  # a longer run is judged by these
+def _defaults_for_data(model: Model, settings: TrainSettings, groups: list[Group]) -> dict[str, Any]:
+    given = {name for name in settings.model_fields_set if getattr(settings, name)}
+    if "preset" in given:
+        return {}
+    is_decoder, width = model.config.follows_instructions, model.checkpoint.empty_network().head.shape[1]
+    with_lora = bool(settings.lora_rank)
+    defaults = training_defaults(settings.on_pairs, len(groups), count_examples(groups), is_decoder, width, with_lora)
+    return {name: value for name, value in defaults.items() if name not in given}
 
 
-def _passes(steps: list[list[Group]], ranks: int, budget: int) -> list[int]:
-    """The packed tokens of every forward pass."""
-    return [
-        packed_tokens(completion for group in batch for completion in group.completions)
-        for groups in steps
-        for own in passes_by_rank(groups, ranks, budget)
-        for batch in own
-    ]
+# ---- --dry-run ----
+
+_MAX_SIMULATED_STEPS = 1000  # a longer run is judged by these
 
 
 def describe_plan(
     plan: Plan, model: Model, running: KernelSettings, world_sizes: list[int] | None, settings: TrainSettings
 ) -> str:
-    """No weight is read, and the device that `running` names need not be here."""
+    """Return a table of tokens and memory. No weight is read, and the device that `running` names need not be here."""
     device = torch.device("cuda") if running.device == "cuda" else pick_device(running.device)
+    has_device = device.type == "cpu" or torch.cuda.is_available()
     network, dtype = model.checkpoint.empty_network(), pick_dtype(running.dtype, device)
     network.kernels = planned_kernels(running.backend, device, bool(running.compile))
     network.activation_checkpointing = settings.activation_checkpointing
     inject_lora(network, lora_spec(model, settings) if settings.lora_rank else None)
-    steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), min(plan.steps, _MOST_STEPS)))
-    scale, about = plan.steps / len(steps), "about " * (plan.steps > len(steps))
-    alone = sum(
-        unpacked_tokens(g.completions[i] for term in g.examples for i in term.indices) for s in steps for g in s
+
+    simulated = min(plan.steps, _MAX_SIMULATED_STEPS)
+    steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), simulated))
+    scale, about = plan.steps / simulated, "about " if plan.steps > simulated else ""
+    unpacked = sum(
+        unpacked_tokens(group.completions[index] for example in group.examples for index in example.indices)
+        for group in chain.from_iterable(steps)
     )
-    longest, is_here = max(group.tokens for group in plan.groups), device.type == "cpu" or torch.cuda.is_available()
     columns = []
     for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
-        needs = footprint(network, dtype, device, ranks, settings.lora_dropout)
-        budget = settings.micro_batch_tokens or (default_budget(needs, device) if is_here else MOST_TOKENS)
-        passes = _passes(steps, ranks, budget)
-        sizes = {
-            "weights": needs.weights,
-            "gradients and optimizer": needs.state,
-            "working space": needs.working,
-            "the largest pass": max(passes) * needs.a_token,
-            "a rank in all": needs.at(max(passes)),
-            "the same at a sentence a pass": needs.at(longest),
-        }
-        columns.append(
-            {
-                "Ranks": str(ranks),
-                "Packed tokens": f"{about}{round(sum(passes) * scale):,}",
-                "Saved by sharing": f"{1 - sum(passes) / alone:.0%} ({alone / sum(passes):.2f}x)",
-                "Tokens in the largest pass": f"{max(passes):,}",
-                **{f"GB, {name}": f"{size / 1e9:.2f}" for name, size in sizes.items()},
-            }
+        memory = footprint(network, dtype, device, ranks, settings.lora_dropout)
+        budget = settings.micro_batch_tokens or (
+            default_budget(memory, device) if has_device else MAX_MICRO_BATCH_TOKENS
         )
-    table = [[name, *(column[name] for column in columns)] for name in columns[0]]
+        batches = (batch for step in steps for share in passes_by_rank(step, ranks, budget) for batch in share)
+        passes = [packed_tokens(chain.from_iterable(group.completions for group in batch)) for batch in batches]
+        sizes = {
+            "weights": memory.weights,
+            "gradients and optimizer": memory.state,
+            "working space": memory.working,
+            "the largest pass": max(passes) * memory.bytes_per_token,
+            "a rank in all": memory.at(max(passes)),
+            "the same at a sentence a pass": memory.at(max(group.tokens for group in plan.groups)),
+        }
+        column = {
+            "Ranks": str(ranks),
+            "Packed tokens": f"{about}{round(sum(passes) * scale):,}",
+            "Saved by sharing": f"{1 - sum(passes) / unpacked:.0%} ({unpacked / sum(passes):.2f}x)",
+            "Tokens in the largest pass": f"{max(passes):,}",
+        }
+        columns.append(column | {f"GB, {name}": f"{size / 1e9:.2f}" for name, size in sizes.items()})
+
+    header, *rows = ([name, *(column[name] for column in columns)] for name in columns[0])
     lines = [
         f"{plan.steps:,} steps over {count_examples(plan.groups):,} {settings.noun}, {plan.batch_size:,} a step.",
-        f"With each sequence on its own, they would feed the model {about}{round(alone * scale):,} tokens.",
+        f"With each sequence on its own, they would feed the model {about}{round(unpacked * scale):,} tokens.",
         "",
-        tabulate(table[1:], table[0], disable_numparse=True, colalign=["left", *["right"] * len(columns)]),
+        tabulate(rows, header, disable_numparse=True, colalign=["left", *["right"] * len(columns)]),
         "",
         f"Memory is an estimate, for {dtype_name(dtype)} on a {'GPU' if device.type == 'cuda' else 'CPU'}.",
     ]
-    if not (is_here or settings.micro_batch_tokens):
+    if not (has_device or settings.micro_batch_tokens):
         lines.append("On a GPU with less, the passes shrink to fit, as far as the last row.")
     elif device.type == "cpu" and running.device == "auto":
         lines.append("Add --device cuda to plan for GPUs.")

@@ -1,4 +1,4 @@
-"""What a run has trained: its metadata, saving it to a folder, and giving it to its model."""
+"""A run's trained weights: saving them, giving them to the model, and the metadata that goes with them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,173 +11,167 @@ import torch
 from sacrebleu import corpus_chrf
 
 from cplcore.corpus.languages import same_language
-from cplcore.decoding.generator import Generator
-from cplcore.decoding.outputs import Request
-from cplcore.decoding.tasks import LENGTH_ALLOWANCE
+from cplcore.decoding.generator import LENGTH_ALLOWANCE, Generator
+from cplcore.decoding.scheduler import Request
 from cplcore.method import CONDITIONS
-from cplcore.model.adapter import Adapter, copy_adapter
+from cplcore.model.adapter import Adapter, AdapterMetadata, copy_adapter
 from cplcore.model.export import write_checkpoint
-from cplcore.model.metadata import AdapterMetadata
 from cplcore.model.model import Model
 from cplcore.model.network import Network
 from cplcore.model.tensors import full_tensor
-from cplcore.prompts.conversations import holds_conversations
 from cplcore.runtime.errors import log, without_log
-from cplcore.settings import RECORDED_PROMPTING, DecodeSettings, Direction
-from cplcore.training.data import TrainingData, load_groups, rows_of
+from cplcore.settings import RECORDED_PROMPTING, DecodeSettings, Direction, TrainSettings
+from cplcore.training.data import TrainingData, has_ready_prompts, load_groups
 from cplcore.training.examples import Group
 from cplcore.training.plan import lora_spec
 from cplcore.training.schedule import Plan
 from cplcore.training.trainer import Trainer
 
-_SENTENCES = 32
-_MOST_CHRF_LOST = 3.0  # about twice the chance difference on so few sentences
-
-
-def can_use_context(model: Model, groups: Sequence[Group]) -> bool | None:
-    """Translate a few of the sentences that have both prompts under each. None where there are no such sentences."""
-    by_sentence = defaultdict(list)
-    for group in groups:  # a small batch or --shuffle pairs spreads a sentence over several
-        by_sentence[group.name].append(group)
-    probes = []
-    for own in by_sentence.values():
-        prompts = sorted((completion.prompt for group in own for completion in group.completions), key=len)
-        if len(prompts[0]) < len(prompts[-1]):
-            # Both conditions' winners, or the one whose own sample is the reference would lead.
-            answers = [group.completions[term.indices[0]].answer for group in own for term in group.examples]
-            probes.append((prompts[0], prompts[-1], answers))
-    # Those with the least context, such as a document's first, would show nothing.
-    probes = sorted(probes, key=lambda probe: len(probe[1]) - len(probe[0]))[len(probes) // 4 :]
-    if not (probes := probes[:: max(1, len(probes) // _SENTENCES)][:_SENTENCES]):
-        return None
-    tokenizer, requests = model.tokenizer, []
-    for *prompts, answers in probes:
-        limit = max(map(len, answers)) + LENGTH_ALLOWANCE
-        for prompt in prompts:
-            room = model.config.max_positions - tokenizer.answer_start(prompt)
-            requests.append(Request(prompt, min(limit, room), [None], tokenizer.forced_tokens))
-    outputs = dict(Generator(model, DecodeSettings()).engine().generate(requests))
-    texts = [tokenizer.decode(outputs[number][0].tokens) for number in range(len(requests))]
-    wanted = ([tokenizer.decode(answer[:-1].tolist()) for answer in answers] for *_, answers in probes)
-    references = list(zip_longest(*wanted))
-    sent, ctx = model.ranks.gather([corpus_chrf(texts[side::2], references).score for side in (0, 1)])[0]
-    can_use = ctx >= sent - _MOST_CHRF_LOST
-    verdict = "it can use context" if can_use else "it cannot use context yet, and will translate without"
-    log.info("chrF %.1f under sent and %.1f under ctx, on %d trained sentences: %s", sent, ctx, len(probes), verdict)
-    return can_use
-
-
-def _prompting_to_record(model: Model, wrote_prompts: bool) -> dict[str, Any]:
-    if wrote_prompts:
-        return model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
-    # The run only framed its prompts, so the earlier record stands, and the user's settings fill its gaps.
-    given = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING, exclude_unset=True)
-    earlier = {name: value for name, value in model.recorded_prompting.items() if name != "chat_template"}
-    return given | earlier | ({"prompt_file": given["prompt_file"]} if model.settings.prompt_file else {})
-
-
-def languages_to_record(directions: set[Direction], before: dict[str, Any]) -> dict[str, Any]:
-    """Only a side that is the same in all directions, and in what came `before`, where None stands for several."""
-    recorded = {}
-    for side in Direction._fields if directions else ():
-        spellings = [before[side]] if side in before else []
-        spellings += sorted({getattr(direction, side) for direction in directions})
-        is_one = all(spellings) and all(same_language(own, spellings[0]) for own in spellings)
-        recorded[side] = spellings[0] if is_one else None
-    return recorded
-
-
-def languages_before(model: Model, wrote_prompts: bool) -> dict[str, Any]:
-    """Those of the model's earlier training. In SFT, the user's take their place."""
-    earlier, given = model.recorded_prompting, model.settings.languages
-    before = {side: earlier.get(side) for side in Direction._fields if side in earlier or "prompts" in earlier}
-    return before | given if wrote_prompts else given | before
-
 
 class TrainedWeights:
+    """The weights that a trainer is changing. All ranks make every call."""
+
     def __init__(
         self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], plan: Plan, out: Path | None
     ) -> None:
-        self.out = out
-        self.model, self.network, self.settings = model, trainer.packed_pass.network, trainer.settings
-        from_corpus = self.settings.objective == "sft" and not all(map(holds_conversations, map(rows_of, sources)))
+        self.model, self.network, self.settings, self.out = model, trainer.network, trainer.settings, out
+        wrote_prompts = self.settings.objective == "sft" and not all(map(has_ready_prompts, sources))
         base = model.open_weights().fingerprint if self.settings.lora_rank else None
-        prompting = _prompting_to_record(model, from_corpus)
-        prompting |= languages_to_record(plan.directions, languages_before(model, from_corpus))
-        self.metadata = AdapterMetadata.from_json(prompting, base)
+        self.metadata = AdapterMetadata.from_json(prompting_to_record(model, plan.directions, wrote_prompts), base)
         self._best: Adapter | None = None
-        self._context_probes: list[Group] | None = None
-        has_context = any(term.kind != "sent" for group in plan.groups for term in group.examples)
-        if not model.config.follows_instructions and (has_context or model.learned_context):
-            self._context_probes = plan.groups
-            if from_corpus and self.settings.condition in CONDITIONS:  # the comparison takes both
-                with without_log():
-                    both = self.settings.model_copy(update={"condition": None})
-                    self._context_probes, _ = load_groups(
-                        sources, both, model.prompter, model.ranks, asked=model.settings.languages
-                    )
+        self._context_probes = _context_probes(model, self.settings, sources, plan, wrote_prompts)
 
-    def _check_context(self) -> None:
-        """Of the weights as they are now. With nothing to compare, the model's earlier verdict stands."""
-        if self._context_probes is not None:
-            with self.model.using_training_network(self.inference_network()):
-                verdict = can_use_context(self.model, self._context_probes)
-            self.metadata = self.metadata._replace(
-                learned_context=self.model.learned_context if verdict is None else verdict
-            )
+    def keep_as_best(self) -> None:
+        """Save the weights to best/. Without a folder, a run that may stop early keeps them in memory."""
+        if self.out:
+            self._save(self.out / "best")
+        elif self.settings.patience:
+            self._check_context()
+            self._best = self._copy_adapter()
 
-    def _adapter(self) -> Adapter:
-        source, spec = self.model.checkpoint, lora_spec(self.model, self.settings)
-        chat_files = self.model.adapter.chat_files if self.model.adapter else ()
-        return copy_adapter(self.network, spec, source.name, source.revision, self.metadata, chat_files)
+    def save_result(self) -> None:
+        """Save the final weights, if the run has a folder, and give them to the model."""
+        if self._best:
+            self.model.use_adapter(self._best)
+        elif not self.out:
+            self._check_context()
+            self.model.use_adapter(self._copy_adapter())
+        elif self.settings.lora_rank:
+            self._save(self.out / "adapter")
+            self.model.use_adapter(replace(self._copy_adapter(), name=str(self.out / "adapter")))
+        else:  # the shards meet only on disk, so the model goes on from there
+            self._save(self.out / "model")
+            self.model.replace_checkpoint(self.out / "model")
 
     @torch.no_grad()
     def inference_network(self) -> Network:
-        """Shards cannot decode, so each rank gets a whole copy of them. Every rank must ask."""
+        """Return a network that can decode. A sharded one cannot, so then each rank gets a whole copy."""
         if self.settings.lora_rank:
             return self.network
         copy = self.network.empty(self.network.config, self.model.dtype).to_empty(device=self.model.ranks.device)
-        for (own, _), (trained, _) in zip(copy.checkpoint_layout(), self.network.checkpoint_layout(), strict=True):
-            own.copy_(full_tensor(trained))
+        for (weight, _), (shard, _) in zip(copy.checkpoint_layout(), self.network.checkpoint_layout(), strict=True):
+            weight.copy_(full_tensor(shard))
         copy.kernels = self.network.kernels
         return copy
 
-    def save(self, path: Path) -> None:
+    def _save(self, path: Path) -> None:
         self._check_context()
         ranks = self.model.ranks
         with ranks.atomic_folder(path, keep_others=True) as folder:
             if self.settings.lora_rank:
-                ranks.on_main(lambda: self._adapter().write(folder))
+                ranks.on_main(lambda: self._copy_adapter().write(folder))
             else:
                 write_checkpoint(folder, self.network, self.model.tokenizer, torch.float32, ranks, self.metadata)
 
-    def keep_as_best(self) -> None:
-        """Without a folder, only for a run that stops early: its model then gets these weights."""
-        if self.out:
-            self.save(self.out / "best")
-        elif self.settings.patience:
-            self._check_context()
-            self._best = self._adapter()
+    def _copy_adapter(self) -> Adapter:
+        base, spec = self.model.checkpoint, lora_spec(self.model, self.settings)
+        chat_files = self.model.adapter.chat_files if self.model.adapter else ()
+        return copy_adapter(self.network, spec, base.name, base.revision, self.metadata, chat_files)
 
-    def save_result(self) -> None:
-        """Save the final weights, if the run has a folder, and give them to the model."""
-        out = self.out
-        if self._best:
-            self.model.use_adapter(self._best)
-        elif not out:
-            self._check_context()
-            self.model.use_adapter(self._adapter())
-        elif self.settings.lora_rank:
-            self.save(out / "adapter")
-            self.model.use_adapter(replace(self._adapter(), name=str(out / "adapter")))
-        else:
-            self.save(out / "model")
-            adopt_result(self.model, out / "model")
+    def _check_context(self) -> None:
+        """Note in the metadata whether the current weights can use context."""
+        if self._context_probes is not None:
+            with self.model.using_training_network(self.inference_network()):
+                learned_context = _can_use_context(self.model, self._context_probes)
+            self.metadata = self.metadata._replace(learned_context=learned_context)
 
 
-def adopt_result(model: Model, folder: Path) -> None:
-    """A full fine-tune's shards meet only on disk, so its model goes on from there."""
-    if folder.name == "model":
-        model.replace_checkpoint(folder)
-    else:
-        model.use_adapter(folder)
+# ---- The prompts and languages that the result records, so that it is later prompted as it was trained ----
+
+
+def prompting_to_record(model: Model, directions: set[Direction], wrote_prompts: bool) -> dict[str, Any]:
+    """Return the settings to record. If the data brought ready-made prompts, the model's earlier record stands."""
+    earlier = model.recorded_prompting
+    # None stands for several languages.
+    languages = {side: earlier.get(side) for side in Direction._fields if side in earlier or "prompts" in earlier}
+    if wrote_prompts:
+        recorded = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
+        languages |= model.settings.languages
+    else:  # the user's settings only fill its gaps
+        given = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING, exclude_unset=True)
+        recorded = given | {name: value for name, value in earlier.items() if name != "chat_template"}
+        if model.settings.prompt_file:
+            recorded["prompt_file"] = given["prompt_file"]
+        languages = model.settings.languages | languages
+    if directions:
+        for side in Direction._fields:  # a language is recorded only if all training so far had that one
+            spellings: list[Any] = [languages[side]] if side in languages else []
+            spellings += sorted({getattr(direction, side) for direction in directions})
+            is_one = all(spellings) and all(same_language(spelling, spellings[0]) for spelling in spellings)
+            recorded[side] = spellings[0] if is_one else None
+    return recorded
+
+
+# ---- Whether an encoder-decoder has learned to use context. One that has not would translate the context too ----
+
+_PROBE_SENTENCES = 32
+_MAX_CHRF_LOST = 3.0  # about twice the chance difference on so few sentences
+
+
+def _context_probes(
+    model: Model, settings: TrainSettings, sources: Sequence[TrainingData], plan: Plan, wrote_prompts: bool
+) -> list[Group] | None:
+    """Return the groups on which to compare the two conditions, or None if the model needs no such check."""
+    has_context = any(example.kind != "sent" for group in plan.groups for example in group.examples)
+    if model.config.follows_instructions or not (has_context or model.learned_context):
+        return None
+    if not (wrote_prompts and settings.condition in CONDITIONS):
+        return plan.groups
+    with without_log():
+        both = settings.model_copy(update={"condition": None})
+        return load_groups(sources, both, model.prompter, model.ranks, languages=model.settings.languages)[0]
+
+
+def _can_use_context(model: Model, groups: Sequence[Group]) -> bool:
+    """Translate a few sentences under both conditions, and compare. If none has both, the earlier verdict stands."""
+    by_sentence = defaultdict(list)
+    for group in groups:  # a small batch or --shuffle pairs spreads a sentence over several
+        by_sentence[group.name].append(group)
+    probes = []
+    for parts in by_sentence.values():
+        prompts = sorted((completion.prompt for group in parts for completion in group.completions), key=len)
+        if len(prompts[0]) < len(prompts[-1]):
+            # Both conditions' chosen answers are references, so that neither condition is favoured.
+            answers = [group.completions[example.indices[0]].answer for group in parts for example in group.examples]
+            probes.append((prompts[0], prompts[-1], answers))
+    # Those with the least context, such as a document's first, would show nothing.
+    probes = sorted(probes, key=lambda probe: len(probe[1]) - len(probe[0]))[len(probes) // 4 :]
+    probes = probes[:: max(1, len(probes) // _PROBE_SENTENCES)][:_PROBE_SENTENCES]
+    if not probes:
+        return model.learned_context
+
+    tokenizer, requests = model.tokenizer, []
+    for *prompts, answers in probes:
+        limit = max(map(len, answers)) + LENGTH_ALLOWANCE
+        for prompt in prompts:
+            positions_left = model.config.max_positions - tokenizer.answer_start(prompt)
+            requests.append(Request(prompt, min(limit, positions_left), [None], tokenizer.forced_tokens))
+    outputs = dict(Generator(model, DecodeSettings()).engine().generate(requests))
+    texts = [tokenizer.decode(outputs[number][0].tokens) for number in range(len(requests))]
+    answer_texts = ([tokenizer.decode(answer[:-1].tolist()) for answer in answers] for *_, answers in probes)
+    references = list(zip_longest(*answer_texts))
+    sent, ctx = model.ranks.gather([corpus_chrf(texts[first::2], references).score for first in (0, 1)])[0]
+    can_use = ctx >= sent - _MAX_CHRF_LOST
+    verdict = "it can use context" if can_use else "it cannot use context yet, and will translate without"
+    log.info("chrF %.1f under sent and %.1f under ctx, on %d trained sentences: %s", sent, ctx, len(probes), verdict)
+    return can_use

@@ -15,9 +15,9 @@ from cplcore.preference.selection import ALL_DIRECTIONS, select_pairs
 from cplcore.runtime.errors import log
 from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.run_folder import RunFolder
-from cplcore.settings import RECORDED_PROMPTING, RoundSettings, SampleSettings, SelectSettings
+from cplcore.settings import RoundSettings, SampleSettings, SelectSettings
 from cplcore.training.plan import with_run_defaults
-from cplcore.training.results import languages_before, languages_to_record
+from cplcore.training.results import prompting_to_record
 from cplcore.training.run import require_same_run, run_training
 from cplcore.training.validation import TranslatedValidation
 
@@ -33,8 +33,8 @@ def run_rounds(
 ) -> list[dict[str, Any]]:
     """Run or resume the rounds, give the model the best adapter, and return each round's validation."""
     # So that a conflict with the model shows before any sampling.
-    settings.train_settings.check_against(1, False, False, model.settings.dtype)
     with_run_defaults(settings.train_settings, model)
+    settings.train_settings.check_against(1, False, False, model.settings.dtype)
     corpus = model.read_corpus(data, settings)
     model.keep_window(folder.previous.get("settings", {}))
     settings = settings.with_defaults(legacy.former_round_defaults(folder.previous))
@@ -93,7 +93,8 @@ def _claim_folder(
         require_same_run(folder, run, may_differ={"rounds", "patience", "add_outputs"})
         results = folder.previous.get("rounds", [])
     files = sorted({*names, *folder.previous.get("files", ())})
-    folder.save_record(**run, chooses_defaults="preset" not in settings.model_fields_set, files=files, rounds=results)
+    folder.record["chooses_defaults"] = "preset" not in settings.model_fields_set
+    folder.save_record(**run, files=files, rounds=results)
 
 
 def _train_round(
@@ -104,11 +105,11 @@ def _train_round(
         pairs = out / "sample" / PAIRS_FILE
     else:
         with RunFolder(out and out / "sample", "sample", model.ranks) as folder:
-            candidates = sample_candidates(model, corpus, metric, settings.part(SampleSettings, seed=seed), folder)
+            sentences = model.read_corpus(corpus, settings)  # the last round's adapter may have recorded languages
+            candidates = sample_candidates(model, sentences, metric, settings.part(SampleSettings, seed=seed), folder)
             pairs = select_pairs(candidates, settings.part(SelectSettings, **ALL_DIRECTIONS), folder)
     # A pairs file does not say how its prompts were made, and may have lost a direction.
     directions = {sentence.direction for sentence in corpus if all(sentence.direction)}
-    prompting = model.prompting.model_dump(mode="json", include=RECORDED_PROMPTING)
-    model.recorded_prompting = prompting | languages_to_record(directions, languages_before(model, wrote_prompts=True))
+    model.recorded_prompting = prompting_to_record(model, directions, wrote_prompts=True)
     with RunFolder(out and out / "train", "train", model.ranks) as folder:
         run_training(model, [pairs], settings.train_settings.model_copy(update={"seed": seed}), folder)

@@ -13,7 +13,7 @@ from cplcore.corpus.corpus import Data
 from cplcore.corpus.languages import name_or_code
 from cplcore.defaults import as_flags
 from cplcore.method import LOSSES, PairLogprobs, PairLoss
-from cplcore.metrics.loading import MetricChoice
+from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.lora import initialise_lora, inject_lora
 from cplcore.model.model import Model
 from cplcore.model.network import PackedPass
@@ -30,7 +30,7 @@ from cplcore.training.logs import wandb_record, wandb_run
 from cplcore.training.loop import train_loop
 from cplcore.training.parallel import DataParallel, Replicated, Sharded
 from cplcore.training.plan import lora_spec, make_plan, with_run_defaults
-from cplcore.training.results import TrainedWeights, adopt_result
+from cplcore.training.results import TrainedWeights
 from cplcore.training.schedule import Plan
 from cplcore.training.trainer import Trainer, reduced_size
 from cplcore.training.validation import TranslatedValidation, translated_validation, validate_step
@@ -58,7 +58,7 @@ def run_training(
     """Train, or resume the folder's run, and give the model the result. Return the metrics of the steps that ran."""
     if valid_corpus is not None and not valid_metric:
         valid_metric = "chrf"
-        given = given.model_copy(update={"valid_metric": valid_metric})
+    given = given.model_copy(update={"valid_metric": metric_name(valid_metric) if valid_metric else None})
     settings = with_run_defaults(given.part(TrainSettings), model)
     sources = list(map(as_training_data, data))
     held_out = None if valid_data is None else as_training_data(valid_data)
@@ -68,14 +68,17 @@ def run_training(
     translated = translated_validation(model, held_out if valid_corpus is None else valid_corpus, valid_metric, given)
     with stopwatch.loading():
         plan = make_plan(model, sources, held_out, settings)
-    settings = settings.model_copy(update=plan.chosen | {"batch_size": plan.batch_size})
+    settings = settings.model_copy(update=plan.chosen_defaults | {"batch_size": plan.batch_size})
     run = _describe_run(model, plan, settings, translated, custom_loss)
     _claim_folder(folder, run, model, plan)
     if finished := folder.on_main(finished_result):
         log.info("%s is already finished", folder.path)
-        adopt_result(model, finished)
+        if finished.name == "model":
+            model.replace_checkpoint(finished)
+        else:
+            model.use_adapter(finished)
         return []
-    if chosen := plan.chosen | (model.chosen_window if settings.objective == "sft" else {}):
+    if chosen := plan.chosen_defaults | (model.chosen_window if settings.objective == "sft" else {}):
         log.info("for this model and %d %s, chose %s", count_examples(plan.groups), settings.noun, as_flags(chosen))
 
     kernels = model.check_kernels(not settings.lora_rank, settings.label_smoothing)

@@ -4,10 +4,9 @@ import math
 from statistics import fmean
 
 from cplcore.corpus.corpus import Data
-from cplcore.decoding.generator import Generator
-from cplcore.decoding.tasks import make_tasks
-from cplcore.evaluation.comparison import length_ratio
-from cplcore.evaluation.scorecard import Scorecard
+from cplcore.decoding.generator import Generator, make_tasks
+from cplcore.evaluation.faults import length_ratio
+from cplcore.evaluation.scoring import Scorecard
 from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError, flag

@@ -1,3 +1,5 @@
+"""`cpl corpus`: printing a corpus, splitting it, and downloading it."""
+
 import gzip
 import json
 
@@ -31,12 +33,7 @@ def test_the_printed_corpus_reads_back_the_same(cpl, tmp_path):
     (tmp_path / "again.jsonl").write_text(printed.out)
     assert cpl("corpus", tmp_path / "again.jsonl").out == printed.out
     counts = json.loads(cpl("corpus", path, src_lang="de", stats=True).out)
-    assert (counts["empty_sources"], counts["complete"], counts["longest_document"], counts["source_words"]) == (
-        1,
-        2,
-        2,
-        3,
-    )
+    assert counts.items() >= {"empty_sources": 1, "complete": 2, "longest_document": 2, "source_words": 3}.items()
 
 
 def test_the_papers_split_takes_whole_documents_in_order(cpl, tmp_path):
@@ -75,14 +72,14 @@ def test_a_corpus_without_documents_is_split_by_sentence_and_has_no_context(cpl,
 
 def test_a_recipe_downloads_its_corpus_once_with_progress(cpl, tmp_path):
     body = gzip.compress(news_commentary(5).encode())
-    with serving(lambda _: (200, {}, body)) as (address, asked):
+    with serving(lambda _: (200, {}, body)) as (address, requests):
         url = f"{address}/v18/nc.de-en.tsv.gz?download=1"
         stage = {"command": "corpus", "data": url, "src_lang": "en", "tgt_lang": "de", **SMALL}
         recipe = tmp_path / "recipe.toml"
         recipe.write_text("[stages.split]\n" + "".join(f"{key} = {value!r}\n" for key, value in stage.items()))
         assert "nc.de-en.tsv.gz: 100%" in cpl("run", recipe, out=tmp_path / "run").err
         assert len(cpl("corpus", url, src_lang="en").out.splitlines()) == 15
-    assert asked == ["/v18/nc.de-en.tsv.gz?download=1"]
+    assert requests == ["/v18/nc.de-en.tsv.gz?download=1"]
     first = {"doc": "5", "src": "Line 4 0", "ref": "Satz 4 0", "src_lang": "en", "tgt_lang": "de"}
     assert read_jsonl(tmp_path / "run/split/test.jsonl")[0] == first
 

@@ -1,10 +1,16 @@
-"""Documents written in each corpus format, by the standard library's writers. It shares no code with the readers."""
+"""Documents written in each corpus format, by writers that share no code with the readers."""
 
 import csv
 import io
 import json
+import zipfile
 from itertools import groupby
+from pathlib import Path
 from xml.sax.saxutils import escape
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from cplcore.corpus.reading import read_segments
 from cplcore.settings import CorpusFiles
@@ -14,6 +20,10 @@ DOCUMENTS = [
     [('"Stop," she said.', "„Halt“, sagte sie."), ("One; two\u2028three", "Eins; zwei\u2028drei")],
     [('He said "a < b', 'Er sagte "a < b'), ("Fish & chips", "Fisch & Pommes"), ("Bye", "Tschüß")],
 ]
+ROWS = [(number, *pair) for number, document in enumerate(DOCUMENTS) for pair in document]
+
+CASES = Path(__file__).parent / "reader_cases"  # model-written
+GATE, WINTER = ("The gate is open.", "Das Tor ist offen."), ("It was shut all winter.", "Es war den ganzen Winter zu.")
 
 
 def _rows(documents):
@@ -46,9 +56,9 @@ def _iwslt(documents, side, tag):
 
 
 def _sgml(documents, side, tag):
-    """Only what would be misread is escaped."""
+    """Escape only what would be misread."""
     segs = (_segs(d, side).replace("&lt;", "<").replace("&gt;", ">").replace("&amp; ", "& ") for d in documents)
-    docs = "".join(f'<DOC docid="d{n}&x" genre=news>\n<p>\n{own}</p>\n</DOC>\n' for n, own in enumerate(segs))
+    docs = "".join(f'<DOC docid="d{n}&x" genre=news>\n<p>\n{body}</p>\n</DOC>\n' for n, body in enumerate(segs))
     return f'<{tag} setid="t" srclang="any">\n{docs}</{tag}>\n'
 
 
@@ -109,3 +119,28 @@ def write(folder, files, encode=str.encode):
 def read_documents(paths, **options):
     segments = read_segments(CorpusFiles(**paths, **options, src_lang="en", tgt_lang="de"))
     return [[(row.src, row.ref) for row in rows] for _, rows in groupby(segments, key=lambda row: row.doc)]
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def with_edited_sheet(path, edit, member="xl/worksheets/sheet1.xml"):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in (members | {member: edit(members.get(member))}).items():
+            archive.writestr(name, content)
+    return path
+
+
+def write_parquet(path, rows):
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=2)
+    return path

@@ -1,226 +1,17 @@
-import bz2
-import gzip
-import lzma
-import os
+"""Sentences in their documents. A row that cannot be used keeps its position. The texts are model-written."""
 
-import pyarrow
+import json
+
+import pandas as pd
 import pytest
+import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.api import read_corpus
-from cplcore.corpus.corpus import place_in_documents
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.languages import language_code, language_name
-from cplcore.runtime.errors import UserError
-from tests.corpus.corpus_files import DOCUMENTS, FORMATS, read_documents, write
-from tests.support.commands import shared
-
-
-def _zstd(text):
-    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
-
-
-SAVED_AS = {
-    "clean": str.encode,
-    "BOM": lambda text: text.encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "no last newline": lambda text: text[:-1].encode(),
-    "empty rows at both ends": lambda text: f"\n{text}\n\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "xz": lambda text: lzma.compress(text.encode("utf-16"), preset=0),
-    "zstd": _zstd,
-    "bzip2": lambda text: bz2.compress(text.encode()),
-}
-WITHOUT_TABS = ("news commentary", "raw tsv")
-WITH_LINE_BREAKS = ("jsonl", "json", "csv", "semicolons", "wmt", "iwslt", "sgml")
-
-
-@pytest.fixture
-def read(tmp_path):
-    """`read({"name": text, ...})` takes the files as --data, --ref and --docs, and gives (doc, src, ref) rows."""
-
-    def rows(files, **options):
-        paths = write(tmp_path, dict(zip(("data", "ref", "docs"), files.items(), strict=False)), os.fsencode)
-        sentences = read_corpus(**{"src_lang": "en", "tgt_lang": "de"} | paths | options)
-        return [(sentence.doc, sentence.src, sentence.ref) for sentence in sentences]
-
-    return rows
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_every_way_to_save_a_file_gives_the_same_corpus(tmp_path, kind):
-    for way, encode in SAVED_AS.items():
-        assert read_documents(write(tmp_path, FORMATS[kind](DOCUMENTS), encode)) == DOCUMENTS, way
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-@given(data=st.data())
-def test_any_text_comes_back_in_its_row(tmp_path, kind, data):
-    pieces = [*"aß中\"',;|<>&#\\{ \u2028\x85", '""', "&amp;"]
-    pieces += ["\t"] * (kind not in WITHOUT_TABS) + ["\n"] * (kind in WITH_LINE_BREAKS)
-    text = st.lists(st.sampled_from(pieces), max_size=6).map("".join).map(str.strip)
-    documents = st.lists(st.lists(st.tuples(text, text).filter(any), min_size=1, max_size=3), max_size=3)
-    # The first document's quote marks show whether a TSV file is quoted.
-    expected = [*DOCUMENTS, *data.draw(documents)]
-    assert read_documents(write(tmp_path, FORMATS[kind](expected))) == expected
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-@given(data=st.data())
-def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path, kind, data):
-    paths = write(tmp_path, FORMATS[kind](DOCUMENTS))
-    path = paths[data.draw(st.sampled_from(sorted(paths)))]
-    content = path.read_bytes()
-    start = data.draw(st.integers(0, len(content)))
-    insert = data.draw(st.sampled_from([b"", b"\n", b'"', b"\t", b"\r", b"\0", b"\xff", b"<d>\n", b"[", b"</doc>"]))
-    path.write_bytes(content[:start] + insert + content[start + data.draw(st.integers(0, 30)) :])
-    try:
-        assert all(isinstance(src, str) for document in read_documents(paths) for src, _ in document)
-    except UserError as error:
-        assert str(tmp_path) in str(error) and "\n" not in str(error)
-
-
-def _pair(src, ref, docs=None):
-    return {"data": src, "ref": ref} | ({"docs": docs} if docs else {})
-
-
-_MARKED = "marked-docs/{}/concatenated_en2de_{}_{}.txt".format
-_WMT22, _IWSLT = "wmt22/generaltest2022.en-de.", "iwslt17/IWSLT17.TED.tst2015.en-de."
-# files, target language, then segments, documents and complete segments
-REAL = [
-    *(
-        (
-            _pair("ntrex/newstest2019-src.eng.txt", f"ntrex/newstest2019-ref.{code}.txt", "ntrex/DOCUMENT_IDS.tsv"),
-            code,
-            1997,
-            123,
-            1997,
-        )
-        for code in ("deu", "fra", "ita", "nld", "rus", "spa", "zho-CN")
-    ),
-    (_pair(_WMT22 + "src.en", _WMT22 + "ref.A.de", "wmt22/en-de.docs"), "de", 2037, 181, 2037),
-    (_pair("wmt24/en-de.txt", "wmt24/en-de.refA.txt", "wmt24/en-de.docs"), "de", 998, 171, 997),
-    (_pair("wmt24/en-de.txt", "wmt24/Occiglot.txt"), "de", 998, 0, 997 - 86),
-    ({"data": "wmt24/en-de.txt"}, "de", 998, 0, 0),
-    ({"data": "wmt-xml/sample-src-ref.xml"}, "Hausa", 1005, 73, 1000),
-    (_pair(_IWSLT + "en.xml", _IWSLT + "de.xml"), "de", 1080, 12, 1080),
-    # News has 5,168 pairs in all, and Europarl 8,721.
-    (_pair(_MARKED("news", "dev", "en"), _MARKED("news", "dev", "de")), "de", 2169, 81, 2169),
-    (_pair(_MARKED("news", "test", "en"), _MARKED("news", "test", "de")), "de", 2999, 155, 2999),
-    (_pair(_MARKED("europarl", "dev", "en"), _MARKED("europarl", "dev", "de")), "de", 3587, 240, 3587),
-    (_pair(_MARKED("europarl", "test", "en"), _MARKED("europarl", "test", "de")), "de", 5134, 360, 5134),
-    (_pair("bhojpuri/eng--bho.training.eng", "bhojpuri/eng--bho.training.bho"), "bho", 28999, 0, 28999),
-    (_pair("bhojpuri/eng--bho.development.eng", "bhojpuri/eng--bho.development.bho"), "bho_Deva", 500, 0, 500),
-    (_pair("blonde/sys2.txt", "blonde/ref.txt"), "en", 30, 0, 30),
-    ({"data": "alma/valid.de-en.json"}, "de", 1002, 0, 1002),
-]
-
-
-@pytest.mark.parametrize(("files", "language", "segments", "documents", "complete"), REAL)
-def test_public_corpora_have_their_known_counts(files, language, segments, documents, complete):
-    paths = {option: shared(name) for option, name in files.items()}
-    sentences = read_corpus(**paths, src_lang="zho" if language == "en" else "eng", tgt_lang=language)
-    assert (len(sentences), len({s.doc for s in sentences} - {None})) == (segments, documents)
-    assert sum(sentence.document[sentence.index].is_complete for sentence in sentences) == complete
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"a.txt": "a\tb\nc, d\te\n"}, [(None, "a\tb", None), (None, "c, d\te", None)]),
-        ({"a.txt": "source, target\nx, y\n"}, [(None, "source, target", None), (None, "x, y", None)]),
-        ({"a.txt": "[Applause]\n{x}\n"}, [(None, "[Applause]", None), (None, "{x}", None)]),
-        ({"a": "a\n\nc\n", "b": "A\nB\n\n"}, [(None, "a", "A"), (None, "", "B"), (None, "c", "")]),
-        ({"a": "a\n", "b": "A\n\n\n"}, [(None, "a", "A")]),
-        ({"a": "<d>\na\n\nb\n"}, [("1", "a", None), ("1", "b", None)]),
-        ({"a": "a\n\n", "b": "A\n\n", "ids": "x\nx\n"}, [("x", "a", "A"), ("x", "", "")]),
-        ({"n.de-en.tsv": "A\ta\n\tb\nC\n\nD\td\n"}, [("1", "a", "A"), ("1", "b", ""), ("1", "", "C"), ("2", "d", "D")]),
-        ({"n.en-de.tsv": '"a\t"A\nb"\tB\n'}, [(None, '"a', '"A'), (None, 'b"', "B")]),
-        ({"n.de-en.tsv": "en\tde\na\tA\n"}, [(None, "a", "A")]),
-        ({"t.csv": "English;;\n;;\nNo;EN;de-DE\n;;\n1;a;A\n"}, [(None, "", ""), (None, "a", "A")]),
-        ({"t.csv": "sep=,\nsource,en,de\nweb,a,A\n"}, [(None, "a", "A")]),
-        ({"t.tsv": 'src\tref\n"a"\t"A"\n'}, [(None, '"a"', '"A"')]),
-        ({"t.tsv": 'src\tref\n"a, b"\tA\n'}, [(None, "a, b", "A")]),
-        ({"t.tsv": 'src\tref\n"a\nb"\tA\n'}, [(None, "a\nb", "A")]),
-        ({"a.txt": "1\n2\n3\n4\nen\tde\n"}, [(None, line, None) for line in [*"1234", "en\tde"]]),
-        ({"j.jsonl": '{"src": "", "ref": ""}\n{"src": "a", "ref": "A"}'}, [(None, "", ""), (None, "a", "A")]),
-        ({"t.csv": "src\na\n"}, [(None, "a", None)]),
-        ({"j.json": '{"doc": 0, "src": 12, "ref": NaN}\n'}, [("0", "12", None)]),
-        ({"rows": '{"translation": {"eng_Latn": "a", "deu_Latn": "A"}}'}, [(None, "a", "A")]),
-    ],
-    ids=str,
-)
-def test_files_that_could_be_misread(read, files, expected):
-    assert read(files) == expected
-
-
-_TWO_TARGETS = (
-    '<dataset><doc id="x"><src lang="en"><seg id="1">a</seg><seg id="2">b</seg></src>'
-    '<ref lang="de" translator="B"><seg id="1">no</seg></ref><ref lang="de" translator="A"><seg id="2">B</seg></ref>'
-    '<ref lang="cs"><seg id="1">c</seg></ref><hyp lang="de"><seg id="1">no</seg></hyp></doc></dataset>'
-)
-_ONE_SIDE = '<mteval><srcset srclang="{}"><doc docid="{}"><seg id="{}">a</seg></doc></srcset></mteval>'.format
-
-
-def test_a_header_outranks_the_files_name(read):
-    assert read({"n.de-en.tsv": "en\tde\na\tA\n"}, tgt_lang=None) == [(None, "a", "A")]
-
-
-def test_wmt_references_are_chosen_by_language_and_aligned_by_id(read):
-    assert read({"w.xml": _TWO_TARGETS}) == [("x", "a", None), ("x", "b", "B")]
-
-
-@pytest.mark.parametrize(
-    ("files", "options", "cause"),
-    [
-        ({"c.de": "A\n", "c.en": "a\n"}, {}, "c.de is in de and .*c.en in en, but the direction is en to de"),
-        ({"a": "1\n2\n3\n", "b": "1\n2\n"}, {}, "a has 3 lines, but .*b has 2"),
-        ({"a": "1\n", "b": "1\n", "ids": "x\nx\n"}, {}, "a has 1 lines, but .*ids has 2"),
-        ({"a": "1\n2\n", "b": "1\n2\n", "ids": "x\n\n"}, {}, "ids:2: no document id"),
-        ({"a": "<d>\n1\n<d>\n2\n", "b": "<d>\n1\n2\n<d>\n"}, {}, "a:3: a document begins here in only one"),
-        ({"a": "ok\n" * 9000 + "caf\udce9\n"}, {}, "a:9001: not UTF-8"),
-        ({"a.xml": "<a>\n" * 99 + "caf\udce9\n"}, {}, "a.xml:100: not UTF-8"),
-        ({"a": "one\rtwo\r"}, {}, "CR alone"),
-        ({"a.xlsx": "PK\x03\x04"}, {}, "incomplete workbook"),
-        ({"a.gz": os.fsdecode(gzip.compress(b"text\n" * 99)[:-9])}, {}, "incomplete compressed file"),
-        ({"a": "\n\n"}, {}, "empty"),
-        ({"a": "x"}, {"src_lang": "Englsh"}, "unknown language 'Englsh'"),
-        ({"n.de-en.tsv": "A\ta\n"}, {"src_lang": None, "tgt_lang": None}, "direction is ambiguous"),
-        ({"n.de-fr.tsv": "A\ta\n"}, {}, "columns are de and fr, not en and de"),
-        ({"n.de-en.tsv": "A\ta\nB\tb\tc\n"}, {}, "tsv:2: more than two columns"),
-        ({"n.de-en.tsv": 'A\t"a ""b"""\n'}, {}, "cells look quoted"),
-        ({"n.tsv": "A\ta\n"}, {}, "name the columns with --columns"),
-        ({"t.csv": "de,en\nA,a\n"}, {"src_lang": None, "tgt_lang": None}, "direction is ambiguous"),
-        ({"t.csv": "id,en,Indonesian\nB,a,A\n"}, {"tgt_lang": "id"}, "both 'id' and 'Indonesian'"),
-        ({"t.csv": "src,ref\na,A\nb, c,B\n"}, {}, "csv:3: 3 cells, but the header has 2"),
-        ({"t.csv": 'src,ref\n"a,A\nb,B\n'}, {}, "csv:2: broken quoting"),
-        ({"t.csv": "doc,src,ref\nx,a,A\n,b,B\n"}, {}, "csv:3: this row has no document id"),
-        ({"j.jsonl": '{"src": "a"}\n{"src": ["a"]}\n'}, {}, "jsonl:2: 'src' must be text"),
-        ({"j.jsonl": '{"src": "\\ud800"}\n'}, {}, "jsonl:1: not valid JSON"),
-        ({"j.jsonl": '{"src": "a"}\n', "b": "A\n"}, {}, "--ref goes with a plain source file"),
-        ({"w.xml": _TWO_TARGETS}, {"tgt_lang": "fr"}, "nothing from en to fr"),
-        ({"a.xml": _ONE_SIDE("en", 1, 1), "b.xml": _ONE_SIDE("de", 2, 1)}, {}, "document '1' where .* has '2'"),
-        ({"a.xml": _ONE_SIDE("en", 1, 1), "b.xml": _ONE_SIDE("de", 1, 2)}, {}, "id '1' is unpaired"),
-        ({"a.xml": _ONE_SIDE("german", 1, 1)}, {}, "is in german, but --src-lang is en"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_an_error_names_its_cause(read, files, options, cause):
-    with pytest.raises(UserError, match=cause):
-        read(files, **options)
-
-
-def test_a_rare_extra_tab_in_news_commentary_empties_only_its_row(cpl, tmp_path):
-    (path := tmp_path / "n.de-en.tsv").write_text("A\ta\n" * 100 + "B\tb\tb\nC\tc\n")
-    printed = cpl("corpus", path, src_lang="en")
-    assert "tsv:101: a tab inside a text" in printed.err
-    assert printed.out.splitlines()[100:] == [
-        '{"doc": null, "src": "", "ref": ""}',
-        '{"doc": null, "src": "c", "ref": "C"}',
-    ]
+from cplcore import read_corpus, score
+from cplcore.corpus.corpus import Segment, place_in_documents
+from tests.corpus.corpus_files import SAVE
+from tests.support.commands import write_jsonl
 
 
 def test_sentences_know_their_line_and_neighbours(tmp_path):
@@ -241,18 +32,83 @@ def test_a_returning_document_id_names_no_sentence_twice(ids):
     assert all(row.src == sentence.src for sentence in sentences for row in sentence.preceding())
 
 
+SOURCES = [None, "It rains, it pours.", None, None, "We stay."]
+
+
+@pytest.mark.parametrize("others", [{}, {"ref": "Ja.", "doc": "d", "lp": "en-de"}], ids=["alone", "with others"])
+@pytest.mark.parametrize("file_format", SAVE)
+def test_a_data_frames_empty_rows_keep_their_places(tmp_path, file_format, others):
+    frame = pd.DataFrame([{"src": text} | others if text else {} for text in SOURCES])
+    SAVE[file_format](frame, path := tmp_path / f"rows.{file_format}")
+    corpus = read_corpus(path)
+    assert [sentence.src for sentence in corpus] == list(frame.src.fillna(""))
+    assert {(s.doc, s.tgt_lang) for s in corpus} == {("d", "de") if others else (None, None)}
+
+
 @pytest.mark.parametrize(
-    ("spellings", "code", "name"),
+    ("name", "text"),
     [
-        ("de deu ger de-DE de_AT deu_Latn German german DE Deutsch", "de", "German"),
-        ("bho bho_Deva Bhojpuri", "bho", "Bhojpuri"),
-        ("zh zho-CN zho_Hans cmn Chinese", "zh", "Chinese"),
-        ("zh-TW zho_Hant", "zh", "Traditional Chinese"),
-        ("sw swh_Latn Swahili", "sw", "Swahili"),
-        ("ar arb_Arab", "ar", "Arabic"),
-        ("ko kor_Hang", "ko", "Korean"),
-        ("sr-Latn", "sr", "Serbian (Latin)"),
+        ("a.csv", "src,ref\na,A\n\nb,B\n,\n\n"),
+        ("a.jsonl", '{"src": "a"}\n{}\n{"src": "b"}\n'),
+        ("a.jsonl", '{"translation": {"en": "a"}}\n{"translation": null}\n{"translation": {"en": "b"}}\n'),
+        ("a.csv", "lp,src\nde-en,c\n,\nen-de,a\n,\nen-de,b\n"),
     ],
 )
-def test_languages_in_their_usual_spellings(spellings, code, name):
-    assert {(language_code(spelling), language_name(spelling)) for spelling in spellings.split()} == {(code, name)}
+def test_other_ways_to_write_an_empty_row(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [sentence.src for sentence in read_corpus(tmp_path / name, src_lang="en")] == ["a", "", "b"]
+
+
+def test_a_csv_file_of_one_column_is_quoted_as_any_other(tmp_path):
+    SAVE["csv"](pd.DataFrame({"src": (texts := ["Two\nlines", "", "Then; one", "more"])}), tmp_path / "a.csv")
+    assert [sentence.src for sentence in read_corpus(tmp_path / "a.csv")] == texts
+
+
+def test_a_column_in_memory_keeps_its_empty_cells():
+    assert [sentence.src for sentence in read_corpus(["a", None, float("nan"), "b"])] == ["a", "", "", "b"]
+
+
+def test_translate_writes_an_empty_line_for_an_empty_row(cpl, tiny, tmp_path):
+    data, out = write_jsonl(tmp_path / "a.jsonl", [{"src": text} for text in SOURCES]), tmp_path / "out"
+    cpl("translate", model=tiny(), src_lang="en", tgt_lang="de", max_new_tokens=3, data=data, out=out)
+    assert list(map(bool, out.read_text().splitlines())) == list(map(bool, SOURCES))
+
+
+def chrf(cpl, folder, **files):
+    cpl("eval", **files, metrics="chrf", out=folder / "out")
+    return json.loads((folder / "out/scores.json").read_text())["systems"]["hyp"]["chrf"]["score"]
+
+
+@pytest.mark.parametrize("outputs", ["Ja.\n\nNein.\n", "Ja.\nNein.\n"])
+def test_outputs_need_no_line_for_an_empty_row(cpl, tmp_path, outputs):
+    (tmp_path / "a.csv").write_text("src,ref\nYes.,Ja.\n,\nNo.,Nein.\n")
+    (tmp_path / "hyp").write_text(outputs)
+    assert chrf(cpl, tmp_path, data=tmp_path / "a.csv", hyp=tmp_path / "hyp") == 100
+
+
+@pytest.mark.parametrize("file_format", SAVE)
+def test_a_row_marked_bad_is_counted_and_is_neither_learnt_nor_context(cpl, tmp_path, file_format):
+    rows = [{"document_id": "a", "is_bad_source": bad, "source": f"{bad}?", "target": "Ja"} for bad in (True, False)]
+    SAVE[file_format](pd.DataFrame(rows), path := tmp_path / f"rows.{file_format}")
+    (kept,) = read_corpus(path).complete_sentences()
+    assert (kept.index, kept.src, list(kept.preceding())) == (1, "False?", [])
+    assert "1 rows are a canary or marked is_bad_source" in cpl("corpus", path).err
+
+
+@pytest.mark.parametrize("with_source", [True, False])
+def test_the_canary_is_not_scored(cpl, tmp_path, with_source):
+    texts = {"src": "It rained.", "ref": "Es regnete.", "other": "Es goss.", "hyp": "Es hat geregnet."}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(f"CANARY GUID 0000\n{text}\n")
+    files = {"ref": [tmp_path / "ref", tmp_path / "other"], "data": tmp_path / "src" if with_source else None}
+    expected = sacrebleu.corpus_chrf([texts["hyp"]], [[texts["ref"]], [texts["other"]]]).score
+    assert chrf(cpl, tmp_path, **files, hyp=tmp_path / "hyp") == pytest.approx(expected)
+
+
+def test_the_canary_is_not_scored_by_a_metric_without_references():
+    def length(sources, outputs, references):
+        return list(map(len, outputs))
+
+    length.needs_reference = False
+    report = score(["CANARY", "Ja."], ["CANARY GUID 0000", "Yes."], metrics=length)
+    assert [metric["score"] for metric in report.scores["systems"]["output"].values()] == [100 * len("Ja.")]

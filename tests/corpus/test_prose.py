@@ -1,14 +1,16 @@
-"""Paragraphs into sentences, and back."""
+"""Paragraphs into sentences, and back. A Markdown page keeps its code and structure. The texts are model-written."""
 
+import re
 import textwrap
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown import markdown
 
-from cplcore.corpus.corpus import place_in_documents
-from cplcore.corpus.formats.segment import Segment
-from cplcore.corpus.prose import Prose
+from cplcore import read_corpus
+from cplcore.corpus.corpus import Segment, place_in_documents
+from cplcore.corpus.prose import Prose, as_running_text
 from cplcore.settings import Direction
 
 PARAGRAPHS = [
@@ -24,9 +26,9 @@ def prose(text, source="en", target="de"):
 
 
 def marked(text, *languages):
-    """With each sentence in brackets."""
-    own = prose(text, *languages)
-    return own.joined([f"[{sentence.src}]" for sentence in own.sentences])[0]
+    """Return the text with each sentence in brackets."""
+    split = prose(text, *languages)
+    return split.joined([f"[{sentence.src}]" for sentence in split.sentences])[0]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_a_line_that_goes_on_in_lower_case_is_joined():
     assert marked("- a well-\n  known\n  road\n- a path") == "- [a well-known road]\n- [a path]"
 
 
-PIECES = [
+PROSE_PIECES = [
     *" \n\t\r.!?…。।\"'“”()-*#1<>\u2028\u00a0\u200b\u0301😀",
     "\n\n",
     ". ",
@@ -110,17 +112,110 @@ PIECES = [
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=60).map("".join),
+    st.lists(st.sampled_from(PROSE_PIECES) | st.text(max_size=3), max_size=60).map("".join),
     st.sampled_from(["en", "de", "zh", "ja", "hi", "bho"]),
 )
 def test_no_text_and_no_blank_line_is_lost(text, language):
-    own = prose(text, language)
-    (copied,) = own.joined([sentence.src for sentence in own.sentences])
+    split = prose(text, language)
+    (copied,) = split.joined([sentence.src for sentence in split.sentences])
     assert "".join(copied.split()) == "".join(text.split())
     assert [line.strip() for line in copied.split("\n")].count("") == [x.strip() for x in text.split("\n")].count("")
-    assert all(sentence.src.strip() for sentence in own.sentences)
+    assert all(sentence.src.strip() for sentence in split.sentences)
 
 
 def test_a_sentence_without_a_translation_stays_and_is_reported(caplog):
     assert prose("It rains. We stay. All day.").joined(["Es regnet.", "", "Lange."]) == ["Es regnet. We stay. Lange."]
     assert "'We stay.'" in caplog.text
+
+
+FRONT = "---\ntitle: The ferry\n---\n"
+PAGE = """
+# The ferry #
+
+Run `pip install ferry. Now` first. Then read
+[the guide](docs/guide_(new).md), or <https://ferry.example/a.B>.
+
+```sh
+pip install ferry
+# then wait
+
+ferry --start \t
+```
+
+~~~
+leave now
+~~~
+
+    indented code
+
+> It leaves at dawn, and
+> comes back at noon.
+
+1. Bring a coat\x20\x20
+   and some tea.
+
+| Name | What it does |
+|---|---|
+| `start` | Starts the ferry |
+
+[guide]: docs/guide.md
+"""
+
+
+@pytest.fixture
+def translated(tmp_path):
+    def page(text, translate, name="page.md"):
+        (tmp_path / name).write_text(text)
+        direction = Direction("en", "de")
+        prose = Prose(as_running_text(read_corpus(tmp_path / name), direction), direction)
+        return "".join(line + "\n" for line in prose.joined([translate(sentence.src) for sentence in prose.sentences]))
+
+    return page
+
+
+def rendered(text):
+    """Render with Python-Markdown, which shares no code with the parser in use."""
+    return " ".join(markdown(text, extensions=["fenced_code", "tables"]).split())
+
+
+@pytest.mark.parametrize("name", ["page.md", "page.txt"])
+def test_only_the_prose_changes(translated, name):
+    output = translated(FRONT + PAGE, str.upper, name)
+    pieces = re.split(r'(<code.*?</code>|<a href="https.*?</a>|<.*?>)', rendered(PAGE))
+    expected = "".join(piece if number % 2 else piece.upper() for number, piece in enumerate(pieces))
+    assert output.startswith(FRONT) and rendered(output.removeprefix(FRONT)) == expected
+    assert "ferry --start \t\n" in output and "[guide]: docs/guide.md" in output
+
+
+def test_code_outlives_a_model_that_drops_it(translated):
+    assert (
+        translated("Run `a b` on X1. See https://a.example/b.", lambda _: "Ja.")
+        == "Ja. `a b` Ja. https://a.example/b\n"
+    )
+
+
+def test_a_story_is_not_markdown(translated):
+    story = "    It rained.\n\n~~~\n\nShe said `no' and `never'.\n\n~~~\n"
+    assert translated(story, str.upper, "story.txt") == story.upper()
+
+
+MARKDOWN_PIECES = [
+    *"\n\t\r |#>-*`\\\xa0=",
+    "\n\n",
+    "```",
+    "    ",
+    "1. ",
+    "[ ] ",
+    "a|b\n-|-\n",
+    "\\|",
+    "Go on. ",
+    "<p>",
+    "<d>",
+]
+
+
+@settings(max_examples=100)
+@given(text=st.lists(st.sampled_from(MARKDOWN_PIECES), max_size=30).map("".join))
+def test_any_page_keeps_its_text(translated, text):
+    page = f"Read this.\n\n{text}\n"
+    assert re.sub(r"[\s>]", "", translated(page, str)) == re.sub(r"[\s>]", "", page)  # a quotation's lines are joined

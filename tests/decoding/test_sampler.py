@@ -1,7 +1,5 @@
 """The two-level draw, against one inverse distribution function at a time in float64."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -10,32 +8,26 @@ from hypothesis import strategies as st
 from torch.profiler import profile
 
 from cplcore.decoding.sampler import GREEDY, NOT_FINITE, Sampler, Sampling, _floors, draw
+from tests.support.decoding import reference_draw
 from tests.support.triton_on_a_cpu import ON_A_CPU
 
 pytestmark = pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=ON_A_CPU)])
 
 
-def drawn(logits, uniforms, temperature):
-    if uniforms[0] == GREEDY:
-        return logits.argmax()
-    weights, width = np.exp((logits - logits.max()) / temperature), math.isqrt(len(logits))
-    blocks = [weights[start : start + width] for start in range(0, len(weights), width)]
-    block = np.argmax(np.cumsum([own.sum() for own in blocks]) > uniforms[0] * weights.sum())
-    return block * width + np.argmax(blocks[block].cumsum() > uniforms[1] * blocks[block].sum())
-
-
 @settings(max_examples=20)
 @given(st.integers(1, 20_000), st.sampled_from([0.05, 0.7, 3.0]), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_a_draw_inverts_the_distribution(backend, vocabulary, temperature, dtype):
-    chance = np.random.default_rng(vocabulary)
-    logits, uniforms = torch.tensor(3 * chance.normal(size=(6, vocabulary + 3))).to(dtype), chance.random((6, 2))
+    rng = np.random.default_rng(vocabulary)
+    logits, uniforms = torch.tensor(3 * rng.normal(size=(6, vocabulary + 3))).to(dtype), rng.random((6, 2))
     uniforms[::3] = GREEDY
-    expected = [drawn(row[:-3], own, temperature) for row, own in zip(logits.double().numpy(), uniforms, strict=True)]
+    expected = [
+        reference_draw(row[:-3], pair, temperature) for row, pair in zip(logits.double().numpy(), uniforms, strict=True)
+    ]
     assert draw(logits[:, :-3], torch.tensor(uniforms), Sampling(temperature), backend).tolist() == expected
 
 
 def truncated(logits, sampling):
-    """By a full sort. What ties with the last logit that is kept is kept too."""
+    """Apply top-k and top-p by a full sort. What ties with the last logit that is kept is kept too."""
     logits = np.where(logits < np.sort(logits)[::-1][: sampling.top_k][-1], -np.inf, logits)
     ranked = np.sort(logits)[::-1]
     running = np.exp((ranked - ranked[0]) / sampling.temperature).cumsum()
@@ -54,12 +46,12 @@ def truncated(logits, sampling):
 )
 def test_top_k_and_top_p_keep_what_a_full_sort_keeps(backend, vocabulary, top_k, top_p, dtype, mean, spread):
     """In 16 bits, a narrow spread makes most logits tie."""
-    chance, sampling = np.random.default_rng(vocabulary), Sampling(0.7, top_k, top_p)
-    logits, uniforms = torch.tensor(chance.normal(mean, spread, (3, vocabulary))).to(dtype), chance.random((3, 2))
+    rng, sampling = np.random.default_rng(vocabulary), Sampling(0.7, top_k, top_p)
+    logits, uniforms = torch.tensor(rng.normal(mean, spread, (3, vocabulary))).to(dtype), rng.random((3, 2))
     logits[:, 1::3], uniforms[0] = -torch.inf, GREEDY
     kept = np.stack([truncated(row, sampling) for row in logits.double().numpy()])
     assert np.array_equal((logits >= _floors(logits, sampling, backend, None)) & logits.isfinite(), np.isfinite(kept))
-    expected = [drawn(row, own, 0.7) for row, own in zip(kept, uniforms, strict=True)]
+    expected = [reference_draw(row, pair, 0.7) for row, pair in zip(kept, uniforms, strict=True)]
     assert draw(logits, torch.tensor(uniforms), sampling, backend).tolist() == expected
 
 
@@ -73,14 +65,12 @@ def test_the_logits_are_never_sorted(backend, sampling):
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (None, 0.6), (299, 0.6)])
 def test_a_draw_under_a_soft_cap(backend, top_k, top_p):
-    chance = np.random.default_rng(0)
-    logits, uniforms = 3 * chance.normal(size=(30, 300)), chance.random((30, 2))
+    rng = np.random.default_rng(0)
+    logits, uniforms = 3 * rng.normal(size=(30, 300)), rng.random((30, 2))
     scores = 2 * np.tanh(logits / 2)
     logits[:, 5:60] = scores[:, 5:60] = -np.inf
-    for row in scores if top_p else ():
-        ranked = np.sort(row)[::-1]
-        row[row < ranked[np.argmax(np.exp(ranked / 0.7).cumsum() > top_p * np.exp(ranked / 0.7).sum())]] = -np.inf
-    expected = [drawn(row, own, 0.7) for row, own in zip(scores, uniforms, strict=True)]
+    scores = [truncated(row, Sampling(0.7, None, top_p)) for row in scores]
+    expected = [reference_draw(row, pair, 0.7) for row, pair in zip(scores, uniforms, strict=True)]
     logits[0, 100:102], uniforms[0], expected[0] = (80, 90), GREEDY, 101  # equal, once capped
     sampling = Sampling(0.7, top_k, top_p)
     assert draw(torch.tensor(logits).float(), torch.tensor(uniforms), sampling, backend, 2.0).tolist() == expected

@@ -7,23 +7,32 @@ import shutil
 import pytest
 
 from cplcore import score
-from cplcore.evaluation.report.report import Report
+from cplcore.evaluation.report import Report
 from cplcore.evaluation.results import Evaluation
-from tests.evaluation.test_differences import RELEASE, SYSTEMS, with_an_undefined_metric
-from tests.evaluation.test_directions import CHAT, TURNS
 from tests.support.commands import write_jsonl
-from tests.support.evaluation import write_text
+from tests.support.evaluation import (
+    CHAT,
+    CHAT_SYSTEMS,
+    CHAT_TURNS,
+    RELEASE_1,
+    report_with_an_undefined_metric,
+    write_report_files,
+    write_text,
+)
 
 pytestmark = pytest.mark.slow
-
 SENTENCES = 6000
+
 TEXTS = [
     ("Вчера мы долго гуляли по старому городу", "гуляли", "бродили"),
     ("我们昨天在老城区散步了很久", "昨天", "今天"),
     ("कल हम पुराने शहर में देर तक घूमते रहे", "शहर", "नगर"),
 ]
+
 HOSTILE = r"</script><script>document.title='ran'</script><img src=x onerror=alert(1)> =1+1 \input{x}"
+
 HOSTILE_NAME = r"<script>=1+1 \input{x}"
+
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -38,7 +47,7 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
-    """Offline. Whatever the page logs, throws or asks for fails the test."""
+    """Opens a page offline. The test fails if the page logs, throws or requests anything."""
     page, events = browser.new_context(offline=True, viewport={"width": 1100, "height": 900}).new_page(), []
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda detail: events.append(detail))
@@ -57,14 +66,14 @@ def open_page(browser):
 
 @pytest.fixture
 def report(cpl, tmp_path):
-    chance, rows, first, second = random.Random(0), [], [], []
+    rng, rows, first, second = random.Random(0), [], [], []
     for number in range(SENTENCES):
         reference, word, other = TEXTS[number % 3]
         rows.append({"doc": f"doc-{number // 20}", "src": f"We walked, part {number}.", "ref": reference})
-        for own, text in zip(
-            (first, second), chance.sample([reference, reference.replace(word, other)], 2), strict=True
+        for outputs, text in zip(
+            (first, second), rng.sample([reference, reference.replace(word, other)], 2), strict=True
         ):
-            own.append(text)
+            outputs.append(text)
     rows[4242]["src"], first[4242], second[4242] = HOSTILE, TEXTS[0][0], HOSTILE
     hyp = [write_text(tmp_path / "first", first), write_text(tmp_path / HOSTILE_NAME, second)]
     cpl("eval", hyp=hyp, data=write_jsonl(tmp_path / "corpus.jsonl", rows), tgt_lang="zh", out=tmp_path)
@@ -92,12 +101,12 @@ def test_the_page_works_offline_at_full_size(open_page, report):
 
 
 def test_any_baseline_in_any_direction(open_page, tmp_path):
-    with_an_undefined_metric(SYSTEMS, CHAT, tmp_path).write(tmp_path)
+    write_report_files(report_with_an_undefined_metric(CHAT_SYSTEMS, CHAT, tmp_path), tmp_path)
     page = open_page(tmp_path / "report.html")
     assert [page.input_value(name) for name in ("#system", "#baseline")] == ["mixed", "short"]
 
     # The page was written for another baseline, and must agree with a report that was made for this one.
-    scores = with_an_undefined_metric(SYSTEMS, CHAT, tmp_path / "other", baseline="whole").scores
+    scores = report_with_an_undefined_metric(CHAT_SYSTEMS, CHAT, tmp_path / "other", baseline="whole").scores
     page.select_option("#baseline", "whole")
     page.click("#others summary")
     page.click("#others button:text('short')")
@@ -112,16 +121,16 @@ def test_any_baseline_in_any_direction(open_page, tmp_path):
             assert [shown[0], *shown[3:]] == pytest.approx(expected, abs=0.006) and gap["verdict"] in row
         ratio = scores["checks"]["mixed"]["directions"][direction]["length_ratio"]
         assert f"mixed\t{ratio:.2f}" in page.inner_text("#checks")
-        differing = sum(SYSTEMS["mixed"][n] != SYSTEMS["whole"][n] for n in TURNS[direction])
-        assert f"differ in {differing} of {len(TURNS[direction])} " in page.inner_text("#found")
+        differing = sum(CHAT_SYSTEMS["mixed"][n] != CHAT_SYSTEMS["whole"][n] for n in CHAT_TURNS[direction])
+        assert f"differ in {differing} of {len(CHAT_TURNS[direction])} " in page.inner_text("#found")
         assert {text.split()[-1] for text in page.locator("article h4").all_inner_texts()} == {direction}
 
 
 def test_a_recipes_models_and_outputs_that_cannot_be_compared(open_page, tmp_path, monkeypatch):
     score({"other": [row["ref"] for row in CHAT]}, CHAT, metrics="chrf", resamples=100, out=tmp_path / "chat")
-    folders = {"chat": tmp_path / "chat", "SFT": RELEASE / "recipe/eval-sft", "base": RELEASE / "recipe/eval-base"}
+    folders = {"chat": tmp_path / "chat", "SFT": RELEASE_1 / "recipe/eval-sft", "base": RELEASE_1 / "recipe/eval-base"}
     evaluations = {name: Evaluation.read(folder) for name, folder in folders.items()}
-    Report(evaluations, ["SFT"], False).write(tmp_path / "all")
+    write_report_files(Report(evaluations, ["SFT"], False), tmp_path / "all")
     page = open_page(tmp_path / "all/report.html")
     assert [page.input_value(name) for name in ("#system", "#baseline")] == ["base (ctx)", "SFT (ctx)"]
     assert page.inner_text("#answer").startswith("Cannot tell")
@@ -129,12 +138,12 @@ def test_a_recipes_models_and_outputs_that_cannot_be_compared(open_page, tmp_pat
     texts = [evaluations["SFT"].outputs["ctx"].texts, evaluations["base"].outputs["sent"].texts]
     card = page.locator("article").first
     number = int(re.search(r"segment (\d+)", card.locator("h4").text_content())[1]) - 1
-    assert card.locator("dd").all_text_contents()[-2:] == [own[number] for own in texts]
+    assert card.locator("dd").all_text_contents()[-2:] == [outputs[number] for outputs in texts]
 
     page.select_option("#baseline", "chat (other)")
     assert "cannot be compared" in page.inner_text("#answer") and page.is_hidden("#lists")
 
-    monkeypatch.setattr("cplcore.evaluation.report.page_data._MOST_CHARACTERS", 10)
-    Report(evaluations, ["SFT"], False).write(tmp_path / "large")
+    monkeypatch.setattr("cplcore.evaluation.report._MAX_CHARACTERS", 10)
+    write_report_files(Report(evaluations, ["SFT"], False), tmp_path / "large")
     page = open_page(tmp_path / "large/report.html")
     assert page.inner_text("#answer").startswith("Cannot tell") and "too many to list" in page.inner_text("#found")

@@ -1,39 +1,23 @@
-"""One report over several folders, and its tables."""
+"""One report over several folders: its tables and charts."""
 
 import csv
 import re
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
-from cplcore.evaluation.report.charts import HEIGHT, histogram, line_chart
-from cplcore.evaluation.report.report import Background, Report
+from cplcore.evaluation.report import CHART_HEIGHT, Background, Report, histogram, line_chart
 from cplcore.evaluation.results import Evaluation
-from cplcore.recipes.background import pair_tables, training_charts
+from cplcore.recipes.report import pair_tables, training_charts
 from tests.support.commands import write_jsonl
-from tests.support.evaluation import LANGUAGES, LIMIT, demo_rows, scores_in, write_text
+from tests.support.evaluation import LANGUAGES, LIMIT, Page, demo_rows, scores_in, write_report_files, write_text
 from tests.support.tiny_models import DEMO
 
 HOSTILE = ["<script>alert(1)<script>", "=1+1", r"\input{x}", "[a|b](c) *d* 5% $e_f", "@g\x1b[2J\nh"]
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        assert not any(name == "src" or (name == "href" and value[0] != "#") for name, value in attributes)
-
-    def handle_data(self, text):
-        self.texts.append(text.strip())
-
-
 def test_a_report_over_several_stages(cpl, tiny, tmp_path):
-    options = {"data": DEMO["test"], "max_new_tokens": LIMIT, **LANGUAGES}
+    options = {"data": DEMO["test"], "max_new_tokens": LIMIT, "resamples": 100, **LANGUAGES}
     cpl("eval", model=tiny(), **options, out=tmp_path / "base")
     cpl("eval", model=tiny("qwen2"), **options, rerank="oracle", out=tmp_path / "new")
     cpl("eval", model=tiny(), **options, condition="ctx", out=tmp_path / "same")
@@ -51,11 +35,11 @@ def test_a_report_over_several_stages(cpl, tiny, tmp_path):
     published = {"new": {"sent": {"comet": 87.99}, "prob": {"comet": 88.19}}}
     background = Background(pair_tables({"S": tmp_path}), training_charts({"T": tmp_path}), "A note.", published)
     report = Report({name: Evaluation.read(folder) for name, folder in folders.items()}, ["base"], False, background)
-    report.write(tmp_path / "all")
+    write_report_files(report, tmp_path / "all")
     printed = str(report)
 
     systems = scores_in(tmp_path / "all")["systems"]
-    assert {name: list(own["chrf"]["against"]) for name, own in systems.items()} == {
+    assert {name: list(scores["chrf"]["against"]) for name, scores in systems.items()} == {
         "base (sent)": [],
         "base (ctx)": ["base (sent)"],
         "new (sent)": ["base (sent)"],
@@ -83,7 +67,8 @@ def test_a_report_over_several_stages(cpl, tiny, tmp_path):
 def test_names_and_sentences_stay_text(cpl, tmp_path):
     rows = [row | {"src": "</script><script>alert(2)</script><!--"} for row in demo_rows()]
     hyp = [write_text(tmp_path / name, [f"</script><img src=x> {n}"] * len(rows)) for n, name in enumerate(HOSTILE)]
-    printed = cpl("eval", hyp=hyp, data=write_jsonl(tmp_path / "c.jsonl", rows), tgt_lang="fr", out=tmp_path).out
+    data = write_jsonl(tmp_path / "c.jsonl", rows)
+    printed = cpl("eval", hyp=hyp, data=data, resamples=100, tgt_lang="fr", out=tmp_path).out
     assert list(scores_in(tmp_path)["systems"]) == HOSTILE
     assert all(name in printed for name in HOSTILE[:4]) and "\x1b" not in printed
 
@@ -111,4 +96,4 @@ def test_the_histogram_holds_every_gain():
 @pytest.mark.parametrize("points", [[(1, 0.0)], [(1, 3.0), (2, 3.0)], [(n, (-1) ** n * n) for n in range(1, 5001)]])
 def test_a_curve_stays_inside_its_axes(points):
     (line,) = line_chart("", "", {"loss": points}).lines.values()
-    assert len(line) == min(len(points), 200) and all(0 <= y <= HEIGHT for _, y in line)
+    assert len(line) == min(len(points), 200) and all(0 <= y <= CHART_HEIGHT for _, y in line)

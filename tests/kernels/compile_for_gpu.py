@@ -19,10 +19,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import KernelInterface
 
-from benchmarks import counts, models
-from benchmarks.counting import counting
-from benchmarks.training import workload
-from benchmarks.training.ours import make_trainer
+from benchmarks import counts
+from benchmarks.support import models, workload
+from benchmarks.support.counting import counting
+from benchmarks.support.steps import make_trainer
 from cpl_kernels import (
     decode,
     gather_logprobs,

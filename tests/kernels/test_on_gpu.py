@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.harness import peak_extra_bytes
-from benchmarks.kernels.passes import gpu_launches
+from benchmarks.kernels import gpu_launches
+from benchmarks.support.harness import peak_extra_bytes
 from cpl_kernels import gather_logprobs, linear_logprobs, preference_loss
 from tests.kernels.helpers import (
     Where,

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from benchmarks import families, models
+from benchmarks import families
+from benchmarks.support import models
 from cpl_kernels._common import self_check, tuning
 from cplcore.model.backends import Workload, choose_kernels
 from cplcore.runtime.ranks import Ranks

@@ -22,11 +22,10 @@ import torch
 
 from cplcore.cli import main
 from tests.manual.pages import PAGES, blocks, commands
-from tests.metrics.test_alti import write_tiny_nllb
-from tests.metrics.test_coherence import write_simcse
-from tests.metrics.test_judge import server  # noqa: F401
 from tests.support.commands import ROOT, read_jsonl, write_jsonl
 from tests.support.evaluation import write_text
+from tests.support.local_server import judge_server as server  # noqa: F401
+from tests.support.metrics import write_simcse, write_tiny_nllb
 from tests.support.tiny_comet import write_tiny_comet
 from tests.support.tiny_models import DEMO, SMOLLM
 
@@ -90,7 +89,7 @@ def run_program(*words, **environment):
 
 
 def check_benchmark_flags(module, arguments):
-    """They take minutes. tests/test_benchmarks.py runs them small."""
+    """They take minutes. The tests in tests/benchmarks/ run them small."""
     parse, is_package = argparse.ArgumentParser.parse_args, (ROOT / module.replace(".", "/")).is_dir()
 
     def parse_and_stop(parser):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cplcore.cli.options import VERBS
+from cplcore.cli.options import SUBCOMMANDS
 from cplcore.runtime.errors import flag
 from tests.manual.pages import PAGES, prose
 from tests.support.commands import ROOT
@@ -38,7 +38,7 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_flags_and_make_targets_exist(page):
-    options = {name for command in VERBS.values() for name in command.options.model_fields}
+    options = {name for command in SUBCOMMANDS.values() for name in command.options.model_fields}
     known = {"--help", "--config", *map(flag, options), *(flag(f"no_{name}") for name in options)}
     for path in ROOT.glob("benchmarks/**/*.py") if page in ("docs/benchmarks.md", "docs/learning.md") else ():
         known |= set(re.findall(r'add(?:_argument)?\(\s*"(--[\w-]+)"', path.read_text()))

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from benchmarks import models
+from benchmarks.support import models
 from cpl_kernels._common import backends
 from cpl_kernels._common.backends import Kernels
 from cplcore import Translator
@@ -35,7 +35,13 @@ def test_every_kernel_is_built_timed_and_passes_its_check(shape, dtype):
 
 @pytest.fixture
 def job(tiny, tmp_path):
-    data = write_jsonl(tmp_path / "pairs.jsonl", example_pairs(1))
+    texts = {
+        "chosen_prompt": "Hi",
+        "rejected_prompt": "Hi",
+        "chosen": "la",
+        "rejected": "le",
+    }  # the interpreter is slow
+    data = write_jsonl(tmp_path / "pairs.jsonl", [example_pairs(1)[0] | {"kind": "sent"} | texts])
     return {"objective": "cpl", "model": tiny(), "data": data, "max_steps": 2, "device": "cpu", "out": tmp_path / "out"}
 
 
@@ -82,13 +88,14 @@ def test_under_auto_a_wrong_kernel_is_replaced_with_a_warning_and_a_record(cpl, 
 
 
 @INTERPRETED
-@pytest.mark.parametrize("verb", ["train", "sample", "eval", "translate"])
-def test_asked_for_by_name_it_is_an_error_before_any_weight_is_read(cpl, job, as_on_a_gpu, monkeypatch, verb):
+def test_under_backend_triton_a_wrong_kernel_is_an_error_before_any_weight_is_read(cpl, job, as_on_a_gpu, monkeypatch):
     exec(BREAK_ATTENTION, {})
-    monkeypatch.setattr("cplcore.model.source.ModelSource.load", pytest.fail)
-    corpus = {"model": job["model"], "data": DEMO["test"], "src_lang": "en", "tgt_lang": "fr", "out": job["out"]}
-    options = job if verb == "train" else corpus | {"metric": "chrf" if verb == "sample" else None}
-    assert "--backend triton cannot run attention" in cpl.fails(verb, **options, backend="triton")
+    monkeypatch.setattr("cplcore.model.checkpoint.Checkpoint.load_into", pytest.fail)
+    corpus = {"model": job["model"], "data": DEMO["test"], "src_lang": "en", "tgt_lang": "fr"}
+    commands = {"train": job, "sample": corpus | {"metric": "chrf"}, "eval": corpus, "translate": corpus}
+    for command, options in commands.items():
+        error = cpl.fails(command, **options | {"out": job["out"].with_name(command)}, backend="triton")
+        assert "--backend triton cannot run attention" in error, command
 
 
 @INTERPRETED

@@ -14,14 +14,14 @@ from tests.support.tiny_models import write_tiny_model
 
 _8B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "head_dim": 128}
 _8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_act": "silu"}
-_STRETCHED = {"factor": 8.0, "rope_type": "linear"}
+_LINEAR_SCALING = {"factor": 8.0, "rope_type": "linear"}
 _GEMMA_3_4B = {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34, "sliding_window": 1024}
 PUBLISHED = {
     "gemma2": {"model_type": "gemma2", "hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"}
     | {"hidden_size": 3584, "intermediate_size": 14_336, "num_hidden_layers": 42, "sliding_window_size": 4096}
     | {"num_attention_heads": 16, "num_key_value_heads": 8},
     "gemma3": {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "eos_token_id": [1, 106]}
-    | {"text_config": _GEMMA_3_4B | {"model_type": "gemma3_text", "rope_scaling": _STRETCHED}},
+    | {"text_config": _GEMMA_3_4B | {"model_type": "gemma3_text", "rope_scaling": _LINEAR_SCALING}},
     "cohere": _8B | {"model_type": "cohere", "vocab_size": 256_000, "logit_scale": 0.125, "rope_theta": 10_000},
     "cohere2": _8B
     | {"model_type": "cohere2", "vocab_size": 256_000, "logit_scale": 0.25, "rope_theta": 50_000, "rotary_pct": 1.0}
@@ -55,13 +55,13 @@ def test_what_a_config_leaves_out_is_as_in_transformers(tmp_path, name):
     layout = Decoder.empty(ours).checkpoint_layout()
     assert {key: (rows, *weight.shape[1:]) for weight, parts in layout for key, rows in parts.items()} == shapes
     types = getattr(theirs, "layer_types", ())
-    assert ours.sliding_layers == tuple(number for number, kind in enumerate(types) if kind == "sliding_attention")
+    assert ours.sliding_layers == tuple(index for index, name in enumerate(types) if name == "sliding_attention")
     if name != "qwen3":
         assert read(tmp_path, theirs.to_dict()) == read(tmp_path, portable_config(PUBLISHED[name]))
 
 
 def test_gemma_3s_rope_for_each_type_of_layer(tmp_path):
-    by_type = {"full_attention": _STRETCHED, "sliding_attention": {"rope_type": "default", "rope_theta": 500}}
+    by_type = {"full_attention": _LINEAR_SCALING, "sliding_attention": {"rope_type": "default", "rope_theta": 500}}
     raw = PUBLISHED["gemma3"] | {"text_config": _GEMMA_3_4B | {"rope_parameters": by_type, "rope_scaling": None}}
     config = read(tmp_path, raw)
     assert (config.rope_of(4), config.rope_of(5)) == (Rope(500), Rope(1e6, "linear", 8))
@@ -76,7 +76,7 @@ def test_yarn_lengthens_the_model(tmp_path):
     ("name", "key", "value", "message"),
     [
         ("gemma2", "hidden_activation", "gelu", None),
-        ("gemma2", "rope_scaling", _STRETCHED, None),
+        ("gemma2", "rope_scaling", _LINEAR_SCALING, None),
         ("gemma2", "layer_types", ["chunked_attention"] * 42, None),
         ("gemma2", "layer_types", ["full_attention"], None),
         ("gemma2", "sliding_window", None, None),
@@ -86,7 +86,7 @@ def test_yarn_lengthens_the_model(tmp_path):
         ("gemma3", "quantization_config", {"bits": 4}, None),
         ("gemma3", "text_config", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", "text_config", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
-        ("gemma3", "text_config", {"rope_parameters": {"sliding_attention": _STRETCHED}}, "sliding_attention"),
+        ("gemma3", "text_config", {"rope_parameters": {"sliding_attention": _LINEAR_SCALING}}, "sliding_attention"),
         ("gemma3", "architectures", ["Gemma3ForSequenceClassification"], "Gemma3ForSequenceClassification"),
         ("cohere", "use_qk_norm", True, None),
         ("cohere", "hidden_act", "relu", None),

@@ -1,3 +1,5 @@
+"""Exports and written checkpoints, as transformers loads them."""
+
 import json
 import shutil
 
@@ -6,9 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import cplcore
-from cplcore.model import saving
+from cplcore.model.adapter import AdapterMetadata, copy_adapter
+from cplcore.model.export import write_checkpoint
+from cplcore.model.lora import LoraSpec, initialise_lora, inject_lora, lora_modules
 from cplcore.prompts.chat import ChatTokenizer
+from cplcore.runtime.ranks import Ranks
 from tests.support.commands import shared
+from tests.support.library import decoder_of
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import DEMO, write_tiny_model
 
@@ -17,7 +23,7 @@ TURN = [{"role": "user", "content": "Hi"}]
 
 
 def default_prompt(folder):
-    """What a user of transformers gets without passing any setting."""
+    """Return the prompt's tokens as a user of transformers gets them without passing any setting."""
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder).apply_chat_template(TURN, add_generation_prompt=True)
@@ -26,7 +32,7 @@ def default_prompt(folder):
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_transformers_gets_the_adapters_logits_prompt_and_stop_tokens(tiny, cpl, tmp_path, monkeypatch, family):
     if family == "llama":
-        monkeypatch.setattr(saving, "SHARD_BYTES", 50_000)
+        monkeypatch.setattr("cplcore.model.export.SHARD_BYTES", 50_000)
     adapter, out = write_peft_adapter(tiny(family), tmp_path / "adapter"), tmp_path / "out"
     cpl("export", model=tiny(family), adapter=adapter, out=out)
     base, adapted, merged = Oracle(tiny(family)), Oracle(tiny(family), adapter), Oracle(out, dtype="auto")
@@ -40,11 +46,11 @@ def test_transformers_gets_the_adapters_logits_prompt_and_stop_tokens(tiny, cpl,
 
 
 @pytest.mark.parametrize("real_template", [False, True])
-def test_qwen3_still_answers_without_thinking(tiny, cpl, tmp_path, real_template):
+def test_qwen3_still_answers_without_thinking(tiny, peft_adapter, cpl, tmp_path, real_template):
     model = shutil.copytree(tiny(), tmp_path / "model")
     if real_template:
         shutil.copyfile(shared("models/qwen3-8b/chat_template.jinja"), model / "chat_template.jinja")
-    cpl("export", model=model, adapter=write_peft_adapter(model, tmp_path / "adapter"), out=tmp_path / "out")
+    cpl("export", model=model, adapter=peft_adapter, out=tmp_path / "out")
     decode = Oracle(model).tokenizer.decode
     assert decode(default_prompt(model)).endswith("assistant\n")
     assert decode(default_prompt(tmp_path / "out")) == decode(default_prompt(model)) + "<think>\n\n</think>\n\n"
@@ -93,9 +99,9 @@ def test_the_settings_of_training_reach_the_card_and_later_translation(tiny, cpl
         cpl("translate", data=DEMO["test"], out=tmp_path / "hyp", max_new_tokens=4, **options)
         return (tmp_path / "hyp").read_text()
 
-    told = translated(model=tiny(), adapter=adapter, **settings)
-    assert translated(model=tiny(), adapter=adapter) == translated(model=out) == told
-    assert translated(model=tiny(), adapter=adapter, chat_template=not chat_template) != told
+    with_explicit_settings = translated(model=tiny(), adapter=adapter, **settings)
+    assert translated(model=tiny(), adapter=adapter) == translated(model=out) == with_explicit_settings
+    assert translated(model=tiny(), adapter=adapter, chat_template=not chat_template) != with_explicit_settings
 
 
 def test_an_export_replaces_only_an_earlier_export(tiny, cpl, tmp_path):
@@ -138,8 +144,8 @@ def test_edited_files_of_an_earlier_export_are_moved_aside(tiny, cpl, tmp_path, 
     cpl("export", **job)
     if not has_hashes:  # as earlier releases wrote it
         record = json.loads((out / "run.json").read_text())
-        (out / "run.json").write_text(json.dumps({key: own for key, own in record.items() if key != "hashes"}))
-    card, edits = (out / "README.md").read_text(), {"README.md": "My own card", "generation_config.json": "{}"}
+        (out / "run.json").write_text(json.dumps({key: value for key, value in record.items() if key != "hashes"}))
+    card, edits = (out / "README.md").read_text(), {"README.md": "My card", "generation_config.json": "{}"}
     for name, text in edits.items():
         (out / name).write_text(text)
     assert f"is now in {out}.old1" in cpl("export", **job).err
@@ -164,10 +170,12 @@ def test_python_exports_an_adapter_in_memory_in_full_precision(tiny, cpl, tmp_pa
 
 
 @pytest.mark.parametrize("whole_tokenizer", [True, False])
-def test_a_template_beside_an_adapter_serves_it_and_what_is_made_from_it(tiny, cpl, tmp_path, whole_tokenizer):
+def test_a_template_beside_an_adapter_serves_it_and_what_is_made_from_it(
+    tiny, peft_adapter, cpl, tmp_path, whole_tokenizer
+):
     from transformers import AutoTokenizer
 
-    adapter, theirs = write_peft_adapter(tiny(), tmp_path / "adapter"), AutoTokenizer.from_pretrained(tiny())
+    adapter, theirs = shutil.copytree(peft_adapter, tmp_path / "adapter"), AutoTokenizer.from_pretrained(tiny())
     theirs.chat_template = "{% for m in messages %}<|im_start|>[{{ m.role }}] {{ m.content }}<|im_end|>{% endfor %}"
     theirs.chat_template += "{% if add_generation_prompt %}<|im_start|>[assistant] {% endif %}"
     if whole_tokenizer:  # in which a trainer has renamed a token
@@ -184,10 +192,26 @@ def test_a_template_beside_an_adapter_serves_it_and_what_is_made_from_it(tiny, c
     cpl("export", model=tiny(), adapter=tmp_path / "run/adapter", out=tmp_path / "out")
     assert default_prompt(tmp_path / "out") == expected
 
-    model.use_adapter(write_peft_adapter(tiny(), adapter))
+    model.use_adapter(shutil.copytree(peft_adapter, adapter))
     assert model.tokenizer.encode_prompts(["Hi"])[0].tolist() == Oracle(tiny()).prompt_ids("Hi")
     with pytest.raises(cplcore.UserError, match="chat template that is not this adapter's"):
         model.save(tmp_path / "run/adapter")
     before = model.identity
     Oracle(tiny()).tokenizer.save_pretrained(adapter)
     assert cplcore.Model(tiny(), adapter).identity == before, "a copy of the model's own tokenizer changes nothing"
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_weights_that_are_not_finite_are_never_saved(tiny, tmp_path, value):
+    network, spec = decoder_of(tiny()), LoraSpec(2, 4)
+    network.norm.weight.data[-1] = value
+    with pytest.raises(cplcore.UserError, match=r"model\.norm\.weight is not all finite"):
+        write_checkpoint(tmp_path, network, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"))
+    inject_lora(network, spec)
+    initialise_lora(network, 0)
+    with pytest.raises(cplcore.UserError, match="--lora-alpha"):
+        copy_adapter(network, LoraSpec(2, 1e308), "base", None, AdapterMetadata({}))
+    list(lora_modules(network))[-1].a.data[0, 0] = value
+    with pytest.raises(cplcore.UserError, match=r"lora_A\.weight is not all finite"):
+        copy_adapter(network, spec, "base", None, AdapterMetadata({}))
+    assert not list(tmp_path.iterdir())

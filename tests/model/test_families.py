@@ -8,18 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cplcore import Model, train
-from cplcore.decoding.outputs import Request
 from cplcore.decoding.sampler import Sampling
+from cplcore.decoding.scheduler import Request
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion, PackedBatch
-from tests.decoding.test_sampler import drawn
-from tests.model.test_decoder import assert_logprobs_match
-from tests.model.test_export import TOKENS
-from tests.support.decoding import CPU, generate, make_generator
-from tests.support.library import decoder_of
+from tests.support.decoding import CPU, generate, make_generator, reference_draw
+from tests.support.library import assert_logprobs_match, decoder_of
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import NEWER_FAMILIES, write_tiny_model
-from tests.training.test_objective import PLACES, assert_step_matches
+from tests.support.training import PLACES, assert_step_matches
 
 PAIRS = [
     {"kind": "sent", "chosen_prompt": prompt, "rejected_prompt": prompt, "chosen": "La rive.", "rejected": "La banque"}
@@ -34,11 +31,11 @@ def our_logprobs(decoder):
 
 
 def assert_greedy_matches(folder, device="cpu", limit=5, **options):
-    """One prompt outgrows the window as it is answered, one did before, and two lanes share that one's rows."""
+    """One prompt outgrows the window as it is answered, one did before, and two sequences share that one's slots."""
     oracle, prompts = Oracle(folder), [IDS[:5], IDS[3:25]]
     engine = make_generator(folder, on=torch.device(device), dtype="float32", **options).engine()
     engine.stop_ids = ()
-    ours = generate(engine, [Request(prompt, limit, [None] * lanes) for lanes, prompt in enumerate(prompts, 1)])
+    ours = generate(engine, [Request(prompt, limit, [None] * count) for count, prompt in enumerate(prompts, 1)])
     for prompt, outputs in zip(prompts, ours, strict=True):
         ids = torch.tensor(prompt).long()[None]
         settings = {"do_sample": False, "max_new_tokens": limit, "eos_token_id": -1, "pad_token_id": 0}
@@ -79,11 +76,11 @@ def test_greedy_equals_transformers(tmp_path, family, backend, device):
 def test_samples_follow_the_capped_or_scaled_logits(tiny, family):
     sampler, oracle = make_generator(tiny(family), Sampling(0.7)).engine().sampler, Oracle(tiny(family))
     with torch.no_grad():
-        result = oracle.model(TOKENS, output_hidden_states=True)
+        result = oracle.model(torch.tensor(IDS).long()[None], output_hidden_states=True)
         uniforms = np.random.default_rng(0).random((len(IDS), 2))
         tokens = sampler(result.hidden_states[-1][0], torch.tensor(uniforms), "torch")
     logits = result.logits[0].double().numpy()
-    assert tokens.tolist() == [drawn(row, own, 0.7) for row, own in zip(logits, uniforms, strict=True)]
+    assert tokens.tolist() == [reference_draw(row, pair, 0.7) for row, pair in zip(logits, uniforms, strict=True)]
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -51,37 +51,35 @@ def hub(path):
 
 
 @pytest.fixture
-def ask(tmp_path):
-    with serving(hub) as (address, asked):
+def download(tmp_path):
+    with serving(hub) as (address, requested_paths):
 
         def run(*requests, **settings):
-            asked.clear()
+            requested_paths.clear()
             environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
             environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), **settings}
             command = [sys.executable, "-c", CLIENT, json.dumps(requests)]
             done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr
-            return done.stdout.splitlines(), list(asked)
+            return done.stdout.splitlines(), list(requested_paths)
 
         yield run
 
 
-def test_a_pinned_revision_is_downloaded_and_then_serves_offline(ask):
-    assert ask(("lab/open", "v1"), ("lab/open", None))[0] == [COMMITS["v1"], COMMITS["main"]]
-    (cached, other), asked = ask(("lab/open", "v1"), ("lab/open", "v2"), HF_HUB_OFFLINE="1")
-    assert cached == COMMITS["v1"] and not asked
+def test_a_pinned_revision_is_downloaded_and_then_serves_offline(download):
+    assert download(("lab/open", "v1"), ("lab/open", None))[0] == [COMMITS["v1"], COMMITS["main"]]
+    (cached, other), requested_paths = download(("lab/open", "v1"), ("lab/open", "v2"), HF_HUB_OFFLINE="1")
+    assert cached == COMMITS["v1"] and not requested_paths
     assert "at revision v2" in other and "HF_HUB_OFFLINE" in other
 
 
-def test_each_refusal_says_what_to_do(ask):
-    (gated, absent, revision), _ = ask(("lab/gated", None), ("lab/absent", None), ("lab/open", "v9"))
+def test_each_refusal_says_what_to_do(download):
+    names = "gated", "absent", "unlisted", "withheld", "broken"
+    messages, _ = download(*((f"lab/{name}", None) for name in names), ("lab/open", "v9"))
+    gated, absent, unlisted, withheld, broken, revision = messages
     assert "lab/gated is gated: accept its terms" in gated and "HF_TOKEN" in gated
     assert "no such model" in absent
     assert "no revision 'v9'" in revision
-
-
-def test_a_denial_or_a_fault_of_the_hub_is_not_taken_for_a_lost_connection(ask):
-    (unlisted, withheld, broken), _ = ask(("lab/unlisted", None), ("lab/withheld", None), ("lab/broken", None))
     for message in (unlisted, withheld):
         assert "answered 403" in message and "not for this token" in message and "HF_TOKEN" in message
     assert "answered 500" in broken and "connection" not in unlisted + withheld + broken
@@ -97,7 +95,7 @@ def test_the_shards_that_the_index_names_come_from_the_commit_of_the_config(tiny
     Path(published, "consolidated.safetensors").touch()
     root, snapshot, revisions = tmp_path / "published", tmp_path / COMMITS["main"], []
 
-    def download(repository, revision, allow_patterns, **_):
+    def snapshot_download(repository, revision, allow_patterns, **_):
         revisions.append((repository, revision))
         names = [str(path.relative_to(root)) for path in root.rglob("*.*")]
         for name in filter_repo_objects(names, allow_patterns=allow_patterns):
@@ -105,7 +103,7 @@ def test_the_shards_that_the_index_names_come_from_the_commit_of_the_config(tiny
             shutil.copyfile(root / name, snapshot / name)
         return str(snapshot)
 
-    monkeypatch.setattr("cplcore.model.hub.snapshot_download", download)
+    monkeypatch.setattr("cplcore.model.hub.snapshot_download", snapshot_download)
     assert Model(f"lab/open{inner}").journal_key == Model(tiny("llama")).journal_key
     assert revisions == [("lab/open", None), ("lab/open", COMMITS["main"])]
     assert not list(snapshot.rglob("consolidated*"))

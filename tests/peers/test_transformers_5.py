@@ -11,6 +11,7 @@ import torch
 
 from cplcore.prompts.chat import ChatTokenizer
 from tests.support.commands import ROOT, finish, start
+from tests.support.library import assert_logprobs_match
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
 from tests.support.translators import IN_TRANSFORMERS
@@ -21,8 +22,6 @@ WITH_TRANSFORMERS_4 = Path(sys.prefix).with_name(".venv") / "bin/python"
 
 @pytest.mark.parametrize("family", [*FAMILIES, *NEWER_FAMILIES, "gemma3"])
 def test_round_trip(tiny, cpl, tmp_path, family):
-    from tests.model.test_decoder import assert_logprobs_match
-
     assert "rope_parameters" in (tiny(family) / "config.json").read_text()
     adapter, out = write_peft_adapter(tiny(family), tmp_path / "adapter"), tmp_path / "out"
     assert_logprobs_match(tiny(family), str(adapter))
@@ -50,10 +49,10 @@ def published(tmp_path_factory):
 def test_an_encoder_decoders_round_trip(published, cpl, tmp_path, family):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    from tests.seq2seq.test_transformers import assert_adapter_and_export_load
+    from tests.support.translators import assert_adapter_and_export_load
 
-    for kind in (AutoModelForSeq2SeqLM, AutoTokenizer):
-        kind.from_pretrained(published / family).save_pretrained(tmp_path / "base")
+    for auto_class in (AutoModelForSeq2SeqLM, AutoTokenizer):
+        auto_class.from_pretrained(published / family).save_pretrained(tmp_path / "base")
     assert_adapter_and_export_load(tmp_path / "base", family, cpl, tmp_path)
 
 

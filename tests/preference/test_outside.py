@@ -10,23 +10,22 @@ from sacrebleu import sentence_chrf
 
 import cplcore
 from cplcore.decoding.generator import Generator
-from cplcore.recipes.background import pair_tables
-from tests.metrics.test_comet import predict
-from tests.preference.test_sample import LOOSE, ROWS, column, with_hand_made_candidates
+from cplcore.recipes.report import pair_tables
 from tests.support.commands import read_jsonl, shared, write_jsonl
 from tests.support.evaluation import write_text
-from tests.support.tiny_comet import write_tiny_comet
+from tests.support.preference import LOOSE_FILTERS, PREFERENCE_ROWS, candidate_values, write_candidates
+from tests.support.tiny_comet import predict, write_tiny_comet
 
 LANGUAGES = {"src_lang": "en", "tgt_lang": "fr"}
-SYSTEMS = {"a.fr": [row["ref"][:-5] for row in ROWS], "b.fr": [row["ref"][12:] for row in ROWS]}
-SOURCES = [{"doc": row["doc"], "src": row["src"]} for row in ROWS[:4]]
+SYSTEMS = {"a.fr": [row["ref"][:-5] for row in PREFERENCE_ROWS], "b.fr": [row["ref"][12:] for row in PREFERENCE_ROWS]}
+SOURCES = [{"doc": row["doc"], "src": row["src"]} for row in PREFERENCE_ROWS[:4]]
 
 
 @pytest.fixture
 def options(tiny, tmp_path):
     files = [write_text(tmp_path / name, texts) for name, texts in SYSTEMS.items()]
-    data = write_jsonl(tmp_path / "corpus.jsonl", ROWS)
-    return {"model": tiny(), "data": data, "add_outputs": files, "metric": "chrf", **LANGUAGES, **LOOSE}
+    data = write_jsonl(tmp_path / "corpus.jsonl", PREFERENCE_ROWS)
+    return {"model": tiny(), "data": data, "add_outputs": files, "metric": "chrf", **LANGUAGES, **LOOSE_FILTERS}
 
 
 def chrf_consensus(path):
@@ -46,16 +45,15 @@ def chrf_consensus(path):
     ],
 )
 def test_an_outside_candidate_joins_both_pools_and_loses_no_cross_pair(score, expected):
-    own = zip(("sent", "sent", "ctx", "ctx"), "abcd", (0.6, 0.5, 0.7, 0.4), strict=True)
+    sampled = zip(("sent", "sent", "ctx", "ctx"), "abcd", (0.6, 0.5, 0.7, 0.4), strict=True)
     candidates = [{"origin": "other", "text": "x", "score": score}]
-    candidates += [{"condition": condition, "text": text, "score": value} for condition, text, value in own]
-    line = ROWS[0] | {"index": 0, "prompts": {"sent": "S", "ctx": "C"}, "candidates": candidates}
-    pairs = cplcore.select([line], **LOOSE)
+    candidates += [{"condition": condition, "text": text, "score": value} for condition, text, value in sampled]
+    line = PREFERENCE_ROWS[0] | {"index": 0, "prompts": {"sent": "S", "ctx": "C"}, "candidates": candidates}
+    pairs = cplcore.select([line], **LOOSE_FILTERS)
     assert {p.kind: f"{p.chosen_prompt}{p.chosen}>{p.rejected_prompt}{p.rejected}" for p in pairs} == expected
-    for text, origin in (
-        side for p in pairs for side in ((p.chosen, p.chosen_origin), (p.rejected, p.rejected_origin))
-    ):
-        assert origin == ("other" if text == "x" else "model")
+    for pair in pairs:
+        for text, origin in ((pair.chosen, pair.chosen_origin), (pair.rejected, pair.rejected_origin)):
+            assert origin == ("other" if text == "x" else "model")
     del candidates[0]["origin"]
     with pytest.raises(cplcore.UserError, match="lacks the key 'condition'"):
         cplcore.select([line])
@@ -84,13 +82,16 @@ def test_added_candidates_are_scored_recorded_and_counted(cpl, options, tmp_path
 
 def test_outside_candidates_alone_need_no_weights_and_train(cpl, options, tiny, tmp_path):
     bare = shutil.copytree(tiny(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
-    write_jsonl(options["data"], rows := [ROWS[0] | {"src": ""}, ROWS[1] | {"ref": ""}, *ROWS[2:]])
+    write_jsonl(
+        options["data"],
+        rows := [PREFERENCE_ROWS[0] | {"src": ""}, PREFERENCE_ROWS[1] | {"ref": ""}, *PREFERENCE_ROWS[2:]],
+    )
     options |= {"model": bare, "samples": 0, "add_reference": True, "consensus": True}
     cpl("sample", **options, out=tmp_path / "cli")
     lines = read_jsonl(path := tmp_path / "cli/candidates.jsonl")
     assert [len(line["candidates"]) for line in lines[:2]] == [2, 3]
     assert [line["candidates"][-1]["text"] for line in lines] == [text.strip() for text in SYSTEMS["b.fr"][1:]]
-    assert column(path, "score") == pytest.approx(chrf_consensus(path), abs=1e-12)
+    assert candidate_values(path, "score") == pytest.approx(chrf_consensus(path), abs=1e-12)
 
     model = cplcore.Model(tiny(), **LANGUAGES)
     given = {name: options[name] for name in ("samples", "add_reference", "consensus", "metric")}
@@ -107,7 +108,7 @@ def test_wrong_counts_and_contradictions_are_refused_before_any_work(cpl, option
     short, sources = write_text(tmp_path / "short.fr", ["a"] * 3), write_jsonl(tmp_path / "sources.jsonl", SOURCES)
     (tmp_path / "qe.py").write_text("def qe(*_): pass\nqe.needs_reference = False")
     for message, changes in {
-        f"short.fr has 3 lines, but {options['data']} has {len(ROWS)} segments": {"add_outputs": short},
+        f"short.fr has 3 lines, but {options['data']} has {len(PREFERENCE_ROWS)} segments": {"add_outputs": short},
         "--samples 0 needs": {"samples": 0, "add_outputs": options["add_outputs"][:1]},
         "no reference translations": {"data": sources, "add_outputs": None, "add_reference": True, "consensus": True},
         "to go without, add --consensus": {"data": sources, "add_outputs": None},
@@ -141,21 +142,21 @@ def test_a_quality_estimator_takes_a_source_alone_through_to_training(tiny, tmp_
     lines = cplcore.sample(model, SOURCES, metric="cometkiwi", metric_models=f"cometkiwi={kiwi}", max_new_tokens=8)
     expected = predict(kiwi, [{"src": line.src, "mt": c.text} for line in lines for c in line.candidates])
     assert [c.score for line in lines for c in line.candidates] == pytest.approx(expected, abs=1e-5)
-    (step,) = cplcore.train(model, cplcore.select(lines, **LOOSE), objective="cpl", max_steps=1)
+    (step,) = cplcore.train(model, cplcore.select(lines, **LOOSE_FILTERS), objective="cpl", max_steps=1)
     assert step["loss"] > 0
 
 
 def test_a_files_consensus_is_stored_and_holds_only_among_the_same_candidates(cpl, tmp_path):
-    lines = [line | {"ref": ""} for line in read_jsonl(with_hand_made_candidates(tmp_path / "own.jsonl"))]
-    options = {"metric": "chrf", "out": tmp_path, **LOOSE}
-    assert "add --consensus" in cpl.fails("sample", candidates=write_jsonl(tmp_path / "own.jsonl", lines), **options)
-    cpl("sample", candidates=tmp_path / "own.jsonl", consensus=True, **options)
+    lines = [line | {"ref": ""} for line in read_jsonl(write_candidates(tmp_path / "given.jsonl"))]
+    options = {"metric": "chrf", "out": tmp_path, **LOOSE_FILTERS}
+    assert "add --consensus" in cpl.fails("sample", candidates=write_jsonl(tmp_path / "given.jsonl", lines), **options)
+    cpl("sample", candidates=tmp_path / "given.jsonl", consensus=True, **options)
     path = tmp_path / "candidates.jsonl"
-    assert column(path, "score") == pytest.approx(chrf_consensus(path), abs=1e-12)
+    assert candidate_values(path, "score") == pytest.approx(chrf_consensus(path), abs=1e-12)
     assert "computing" not in cpl("sample", candidates=path, consensus=True, **options).err
     write_jsonl(path, [line | {"candidates": line["candidates"][1:]} for line in read_jsonl(path)])
     cpl("sample", candidates=path, consensus=True, **options)
-    assert column(path, "chrf consensus") == pytest.approx(chrf_consensus(path), abs=1e-12)
+    assert candidate_values(path, "chrf consensus") == pytest.approx(chrf_consensus(path), abs=1e-12)
 
 
 def test_wmt22s_systems_line_up_with_its_source(tiny):

@@ -7,15 +7,12 @@ import torch
 
 from cplcore.preference.pairs import read_pairs
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.wording import Prompter
+from cplcore.prompts.prompter import Prompter
 from cplcore.runtime.errors import UserError
 from cplcore.settings import PromptSettings
 from tests.support.commands import read_jsonl, shared, write_jsonl
 from tests.support.oracle import Oracle, example_pairs
-
-
-def said(role, text):
-    return {"role": role, "content": text}
+from tests.support.preference import said
 
 
 def in_parts(*turns):

@@ -1,14 +1,24 @@
+"""Which pairs are selected from scored candidates, and the guards on length and repetition."""
+
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cplcore.preference.guards import count_words
 from cplcore.preference.records import Candidate, CandidateSet
-from cplcore.preference.selection import SelectionCounts, select_pairs
+from cplcore.preference.selection import (
+    PairLengths,
+    SelectionCounts,
+    count_words,
+    repetition,
+    sentence_pairs,
+    sign_test,
+)
+from cplcore.recipes.report import pair_tables
 from cplcore.settings import SelectSettings
 from tests.support.commands import read_jsonl, shared, write_jsonl
+from tests.support.preference import LOOSE_FILTERS
 
 SOURCE = "the source has just six words"
 
@@ -18,13 +28,13 @@ def text(name, words=6):
 
 
 def sentence(*candidates, ref="reference"):
-    listed = [Candidate(condition=condition, text=own, score=score) for condition, own, score in candidates]
+    listed = [Candidate(condition=condition, text=words, score=score) for condition, words, score in candidates]
     return CandidateSet(doc="d", index=0, src=SOURCE, ref=ref, prompts={"sent": "S", "ctx": "C"}, candidates=listed)
 
 
 def select(record, **options):
     counts = SelectionCounts()
-    pairs = select_pairs(record, SelectSettings(**options), counts)
+    pairs = sentence_pairs(record, SelectSettings(**options), counts)
     return {p.kind: f"{p.chosen_prompt}{p.chosen[0]}>{p.rejected_prompt}{p.rejected[0]}" for p in pairs}, counts
 
 
@@ -86,7 +96,7 @@ def cut(record, *names):
 
 def test_a_cut_off_candidate_is_never_chosen_but_may_be_rejected(cpl, tmp_path):
     scores = {"sent": {"a": 0.85, "b": 0.8, "c": 0.78}, "ctx": {"d": 0.79, "e": 0.77}}
-    record = sentence(*((c, text(name), score) for c, own in scores.items() for name, score in own.items()))
+    record = sentence(*((c, text(name), score) for c, by_name in scores.items() for name, score in by_name.items()))
     assert select(cut(record, "a"))[0] == {
         "sent": "Sb>Sc",
         "ctx": "Cd>Ce",
@@ -103,10 +113,10 @@ def test_a_cut_off_candidate_is_never_chosen_but_may_be_rejected(cpl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "words"), [("a  b\tc", 3), ("我们喜欢音乐", 3), ("我爱 New York", 3), ("한국어 문장", 2)]
+    ("string", "words"), [("a  b\tc", 3), ("我们喜欢音乐", 3), ("我爱 New York", 3), ("한국어 문장", 2)]
 )
-def test_words(own, words):
-    assert count_words(own) == words
+def test_words_are_counted_in_scripts_with_and_without_spaces(string, words):
+    assert count_words(string) == words
 
 
 candidates = st.tuples(
@@ -119,9 +129,9 @@ candidates = st.tuples(
 @given(st.lists(candidates, max_size=8), st.sampled_from(["paper", "released"]))
 def test_every_pair_obeys_the_method_and_every_drop_is_counted(listed, preset):
     counts = SelectionCounts()
-    pairs = select_pairs(sentence(*listed), SelectSettings(preset=preset), counts)
+    pairs = sentence_pairs(sentence(*listed), SelectSettings(preset=preset), counts)
     assert len(pairs) + counts.dropped_pairs.total() == 4 and len({pair.kind for pair in pairs}) == len(pairs)
-    ranked = [(condition, score) for condition, own, score in listed if own not in ("", SOURCE)]
+    ranked = [(condition, score) for condition, words, score in listed if words not in ("", SOURCE)]
     for pair in pairs:
         is_cross = pair.kind.startswith("cross")
         assert (pair.chosen_prompt != pair.rejected_prompt) == is_cross
@@ -136,3 +146,59 @@ def test_no_surviving_pair_is_an_error_that_says_why(cpl, tmp_path):
     error = cpl.fails("sample", candidates=write_jsonl(tmp_path / "c.jsonl", [record]), out=tmp_path)
     assert "no pair survives" in error and "1 margin too large" in error
     assert not (tmp_path / "pairs.jsonl").exists()
+
+
+# ---- Guards ----
+
+ENGLISH = "The committee will meet again next week to discuss the budget."
+GERMAN = "Der Ausschuss tritt nächste Woche erneut zusammen, um den Haushalt zu beraten."
+CHINESE = "委员会将于下周再次开会讨论明年的预算问题。"
+
+
+def ranked_line(texts, index=0, ref=""):
+    """Return a line of candidates.jsonl that has these texts under both conditions, best first."""
+    candidates = [{"condition": c, "text": t, "score": -n} for c in ("sent", "ctx") for n, t in enumerate(texts)]
+    row = {"doc": "d", "index": index, "src": ENGLISH, "ref": ref}
+    return row | {"prompts": {"sent": "s", "ctx": "c"}, "candidates": candidates}
+
+
+@pytest.mark.parametrize("has_reference", [True, False])
+@pytest.mark.parametrize("good", [GERMAN, CHINESE])
+def test_each_filter_removes_its_kind_of_fault_and_is_off_by_default(cpl, tmp_path, good, has_reference):
+    texts = [good[:4] * 6, good + good[::-1], good[:6], good, good[:-2]]
+    path = write_jsonl(tmp_path / "given.jsonl", [ranked_line(texts, ref=good if has_reference else "")])
+    assert "removed candidates: none" in cpl("sample", candidates=path, **LOOSE_FILTERS, out=tmp_path).out
+    guards = {"min_length_ratio": 0.6, "max_length_ratio": 1.5, "max_repetition": 0.3}
+    cpl("sample", candidates=path, **LOOSE_FILTERS, **guards, out=tmp_path)
+    removed = json.loads((tmp_path / "run.json").read_text())["counts"]["removed_candidates"]
+    assert removed == {"repetitive": 2, "length ratio too high": 2, "length ratio too low": 2}
+    assert {json.loads(pair)["chosen"] for pair in (tmp_path / "pairs.jsonl").read_text().splitlines()} == {good}
+
+
+def test_repeating_what_the_reference_repeats_is_no_fault(cpl, tmp_path):
+    assert repetition(GERMAN) == repetition("") == 0 and 0.4 < repetition(CHINESE * 2) < 0.5 < repetition("!" * 30)
+    path = write_jsonl(tmp_path / "given.jsonl", [ranked_line([GERMAN * 2, GERMAN], ref=CHINESE * 2)])
+    assert (
+        "removed candidates: none"
+        in cpl("sample", candidates=path, **LOOSE_FILTERS, max_repetition=0.1, out=tmp_path).out
+    )
+
+
+@pytest.mark.parametrize("votes", [(0, 1), (5, 5), (10, 0), (3, 17), (50_400, 49_600)])
+def test_the_sign_test_is_scipys(votes):
+    expected = pytest.importorskip("scipy.stats").binomtest(votes[0], sum(votes)).pvalue
+    assert sign_test(*votes) == pytest.approx(expected, rel=1e-8)
+
+
+def test_only_a_length_bias_that_is_both_large_and_certain_warns():
+    warns = {(0, 0): False, (10, 0): False, (11, 0): True, (14, 6): False, (30, 70): True, (5500, 4500): False}
+    assert {votes: bool(PairLengths(0, 0, *votes).warning()) for votes in warns} == warns
+
+
+@pytest.mark.parametrize("sentences", [4, 12])
+def test_the_lengths_are_reported_and_a_sentences_pairs_vote_once(cpl, tmp_path, sentences):
+    path = write_jsonl(tmp_path / "given.jsonl", [ranked_line(["a" * 30, "b" * 20], n) for n in range(sentences)])
+    printed = cpl("sample", candidates=path, **LOOSE_FILTERS, out=tmp_path)
+    assert f"{3 * sentences} pairs" in printed.out and "the chosen are 50.0% longer" in printed.out
+    for report in (printed.err, pair_tables({"run": tmp_path})[0].note):
+        assert ("the longer text is chosen in 12 of 12" in report, "predicts" in report) == (sentences == 12,) * 2

@@ -25,7 +25,8 @@ def release(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def again(cpl):
+def rerun(cpl):
+    """Repeat one of the release's commands into `out`, and return what it printed."""
     return lambda name, out: cpl(*COMMANDS[name].split(), out=out).err
 
 
@@ -38,27 +39,27 @@ def same_text(first, second):
     [*product(RELEASES, ["sft", "cpl", "full"]), *product(RELEASES[1:], ["dpo", "on-defaults"])],
     indirect=["release"],
 )
-def test_training_resumes_and_a_finished_run_stays_finished(again, name):
-    printed = again(name, f"{name}-half")
+def test_training_resumes_and_a_finished_run_stays_finished(rerun, name):
+    printed = rerun(name, f"{name}-half")
     assert "resuming after step 1" in printed and "warning" not in printed
     assert_equal_to_rounding(Path(f"{name}-half"), Path(name))
     before = weights(Path(name))
-    assert all("already finished" in again(name, out) for out in (name, f"{name}-half"))
+    assert all("already finished" in rerun(name, out) for out in (name, f"{name}-half"))
     torch.testing.assert_close(weights(Path(name)), before, atol=0, rtol=0)
 
 
 @SECOND
-def test_rounds_go_on_with_the_values_that_they_began_with(again):
-    assert "resuming after step 1" in again("rounds", "rounds-half")
+def test_rounds_go_on_with_the_values_that_they_began_with(rerun):
+    assert "resuming after step 1" in rerun("rounds", "rounds-half")
     assert_equal_to_rounding(Path("rounds-half/round-1/train"), Path("rounds/round-1/train"))
 
 
 @SECOND
-def test_a_run_that_learned_from_a_canary_goes_on_without_it_unless_its_file_has_changed(cpl, again):
+def test_a_run_that_learned_from_a_canary_goes_on_without_it_unless_its_file_has_changed(cpl, rerun):
     shutil.copytree("canary-half", "stopped")
     for folder in ("canary-half", "stopped"):
         Path(folder, "run.json").touch()  # as it was before the checkout: newer than the corpus
-    printed = again("canary", "canary-half")
+    printed = rerun("canary", "canary-half")
     assert "resuming after step 1" in printed and "on other tokens" in printed
     assert json.loads(Path("canary-half/run.json").read_text())["counts"]["examples"] == 8
 
@@ -67,11 +68,11 @@ def test_a_run_that_learned_from_a_canary_goes_on_without_it_unless_its_file_has
 
 
 @FIRST
-def test_a_run_on_wrong_tokens_goes_on_from_its_weights_with_the_right_ones(cpl, again):
+def test_a_run_on_wrong_tokens_goes_on_from_its_weights_with_the_right_ones(cpl, rerun):
     shutil.copytree("word-marks-half", "stopped")
-    assert "on other tokens" in again("word-marks", "word-marks-half")
-    assert "already finished" in again("word-marks", "word-marks")
-    again("word-marks", "new")
+    assert "on other tokens" in rerun("word-marks", "word-marks-half")
+    assert "already finished" in rerun("word-marks", "word-marks")
+    rerun("word-marks", "new")
     resumed, new, old = (read_jsonl(Path(out, "metrics.jsonl")) for out in ("word-marks-half", "new", "word-marks"))
     assert resumed[0] == read_jsonl(Path("stopped/metrics.jsonl"))[0]
     assert [line["tokens"] for line in resumed[1:]] == [line["tokens"] for line in new[1:]]
@@ -85,34 +86,34 @@ def test_a_run_on_wrong_tokens_goes_on_from_its_weights_with_the_right_ones(cpl,
 
 
 @FIRST
-def test_a_run_whose_length_a_window_limited_goes_on_without_that_limit(again):
+def test_a_run_whose_length_a_window_limited_goes_on_without_that_limit(rerun):
     path = Path("sft-half/run.json")
     path.write_text(path.read_text().replace('"max_length": 2048', '"max_length": 128'))
-    assert "128" in path.read_text() and "resuming after step 1" in again("sft", "sft-half")
+    assert "128" in path.read_text() and "resuming after step 1" in rerun("sft", "sft-half")
     assert json.loads(path.read_text())["settings"]["max_length"] == 2048
 
 
 @FIRST
-def test_a_run_goes_on_with_its_adapters_dropout(again):
+def test_a_run_goes_on_with_its_adapters_dropout(rerun):
     path = Path("sft/adapter/adapter_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_dropout": 0.5}))
-    assert "resuming after step 1" in again("cpl", "cpl-half")
+    assert "resuming after step 1" in rerun("cpl", "cpl-half")
     resumed, without = (read_jsonl(Path(out, "metrics.jsonl"))[1]["loss"] for out in ("cpl-half", "cpl"))
     assert json.loads(Path("cpl-half/run.json").read_text())["settings"]["lora_dropout"] == 0.5
     assert resumed != pytest.approx(without, rel=1e-4)
 
 
 @FIRST
-def test_a_full_fine_tune_that_ignored_the_models_own_head_resumes(again):
+def test_a_full_fine_tune_that_ignored_the_models_separate_head_resumes(rerun):
     tensors = load_file("model/model.safetensors")
     save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, "model/model.safetensors")
-    assert "this run began with a tied head" in again("full", "full-half")
+    assert "this run began with a tied head" in rerun("full", "full-half")
     second, expected = (read_jsonl(Path(out, "metrics.jsonl"))[1]["loss"] for out in ("full-half", "full"))
     assert second == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_resumed_run_is_held_to_the_stricter_check_from_then_on(cpl, again):
-    again("sft", "sft-half")
+def test_a_resumed_run_is_held_to_the_stricter_check_from_then_on(cpl, rerun):
+    rerun("sft", "sft-half")
     config = Path("model/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 5.0}))
     assert "other contents of --model" in cpl.fails(*COMMANDS["sft"].split(), out="sft-half")
@@ -127,19 +128,19 @@ def test_a_resumed_run_is_held_to_the_stricter_check_from_then_on(cpl, again):
         ("translated.txt", "translated.txt-half", [""]),
     ],
 )
-def test_a_journal_is_taken_up(again, name, out, files):
-    assert "were already done" in again(name, out)
+def test_a_journal_is_resumed(rerun, name, out, files):
+    assert "were already done" in rerun(name, out)
     assert all(same_text(Path(out, file), Path(name, file)) for file in files)
 
 
 @pytest.mark.parametrize(("name", "file"), [("sample", "candidates.jsonl"), ("eval", "ctx.txt")])
-def test_a_finished_folder_is_known_for_ours(again, name, file):
+def test_a_finished_folder_is_recognised_as_ours(rerun, name, file):
     before = Path(name, file).read_text()
-    again(name, name)
+    rerun(name, name)
     assert Path(name, file).read_text() == before
 
 
-def test_a_split_and_an_export_are_known_for_ours(cpl):
+def test_a_split_and_an_export_are_recognised_as_ours(cpl):
     cpl("corpus", "corpus.jsonl", sft_sentences=1, preference_docs=0, test_docs=0, out="split")
     before = Path("export/model.safetensors").read_bytes()
     cpl("export", model="model", adapter="sft/adapter", out="export")
@@ -168,8 +169,8 @@ def test_finished_stages_stay_so_when_the_recipe_names_the_preset_that_they_had(
     assert "already finished" not in cpl(*command, only="sft", out="recipe").err
 
 
-def test_a_recipes_folder_goes_on(again):
-    assert again("recipe", "recipe").count("already finished") == 6
-    printed = again("recipe", "recipe-half")
+def test_a_recipes_folder_goes_on(rerun):
+    assert rerun("recipe", "recipe").count("already finished") == 6
+    printed = rerun("recipe", "recipe-half")
     assert printed.count("already finished") == 1 and "were already done" in printed
     assert same_text("recipe-half/eval-sft/ctx.txt", "recipe/eval-sft/ctx.txt") and not list(Path().glob("*/*.old1"))

@@ -58,7 +58,7 @@ data = "corpus.jsonl"
 
 
 def signatures():
-    """Each public function's, class's and method's arguments, as (name, kind, default)."""
+    """Return each public function's, class's and method's arguments, as (name, kind, default)."""
     import cpl_kernels
     import cplcore
 
@@ -66,7 +66,7 @@ def signatures():
     for package in (cplcore, cpl_kernels):
         for name in package.__all__:
             thing = getattr(package, name)
-            methods = {f".{key}": own for key, own in vars(thing).items() if key[0] != "_" and inspect.isfunction(own)}
+            methods = {f".{k}": v for k, v in vars(thing).items() if k[0] != "_" and inspect.isfunction(v)}
             for suffix, function in ({"": thing.__init__ if inspect.isclass(thing) else thing} | methods).items():
                 arguments = inspect.signature(function).parameters.values()
                 found[f"{package.__name__}.{name}{suffix}"] = [
@@ -76,12 +76,12 @@ def signatures():
 
 
 def flags():
-    """Each verb's flags, as its parser has them."""
+    """Return each command's flags, as its parser has them."""
     from cplcore.cli import main
 
     parsers = []
     with (
-        patch("argparse.ArgumentParser.parse_args", lambda own, _: parsers.append(own) or sys.exit()),
+        patch("argparse.ArgumentParser.parse_args", lambda parser, _: parsers.append(parser) or sys.exit()),
         suppress(SystemExit),
     ):
         main([])

@@ -1,4 +1,4 @@
-"""The user's own wording, from its file to a served export."""
+"""A user's wording, from its file to a served export."""
 
 import json
 import shutil
@@ -34,11 +34,11 @@ def files(tmp_path):
     return {"prompt_file": tmp_path / "p.toml", "data": write_jsonl(tmp_path / "c.jsonl", rows)}
 
 
-def expected(row, context=None):
+def expected_messages(row, context=None):
     system = f"You translate English (en) into French. Be {row.get('formality', 'formal')}."
     alone = 'Terms: {"cat": "chaté"}\n{Ann}: ' + row["src"]
-    asked = alone if context is None else " / ".join(context) + " || " + row["src"]
-    return [{"role": "system", "content": system}, {"role": "user", "content": asked}]
+    user_turn = alone if context is None else " / ".join(context) + " || " + row["src"]
+    return [{"role": "system", "content": system}, {"role": "user", "content": user_turn}]
 
 
 def tokens(folder, messages):
@@ -52,7 +52,9 @@ def test_the_wording_follows_the_adapter_through_every_stage(cpl, tiny, files, t
     job = {"objective": "sft", "model": model, "directions": "en-fr", "condition": "sent", "batch_size": len(rows)}
     cpl("train", **job, out=tmp_path / "sft", **files)
     oracle = Oracle(model)
-    losses = [-oracle.logprobs_of_ids(tokens(model, expected(row)), oracle.answer_ids(row["ref"])) for row in rows]
+    losses = [
+        -oracle.logprobs_of_ids(tokens(model, expected_messages(row)), oracle.answer_ids(row["ref"])) for row in rows
+    ]
     assert read_jsonl(tmp_path / "sft/metrics.jsonl")[0]["loss"] == pytest.approx(torch.cat(losses).mean().item())
 
     files["prompt_file"].unlink()
@@ -61,7 +63,7 @@ def test_the_wording_follows_the_adapter_through_every_stage(cpl, tiny, files, t
     cpl("sample", data=data, out=tmp_path / "sample", **sft, **short, **loose)
     prompts = read_jsonl(tmp_path / "sample/candidates.jsonl")[2]["prompts"]
     context = [row["src"] for row in rows[:2]]
-    assert prompts == {"sent": expected(rows[2]), "ctx": expected(rows[2], context)}
+    assert prompts == {"sent": expected_messages(rows[2]), "ctx": expected_messages(rows[2], context)}
     cpl("train", objective="cpl", data=tmp_path / "sample/pairs.jsonl", max_steps=1, out=tmp_path / "cpl", **sft)
     cpl("export", model=model, adapter=tmp_path / "cpl/adapter", out=(merged := tmp_path / "merged"))
     card = (merged / "README.md").read_text()
@@ -69,7 +71,7 @@ def test_the_wording_follows_the_adapter_through_every_stage(cpl, tiny, files, t
 
     # As a server would answer: the export's own template and weights, in transformers.
     messages = cplcore.build_prompt(cplcore.Model(merged), rows[2]["src"], context)
-    assert messages == expected(rows[2], context)
+    assert messages == expected_messages(rows[2], context)
     served, ids = Oracle(merged), torch.tensor([tokens(merged, messages)])
     answer = served.model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :]
     cpl("eval", model=merged, data=data, metrics="chrf", rerank="prob", cxmi=True, out=tmp_path / "eval", **short)
@@ -86,10 +88,10 @@ def test_a_built_prompt_is_the_one_that_training_and_sampling_use(tiny, options)
     model = cplcore.Model(tiny(), **options)
     corpus = cplcore.read_corpus(DEMO["test"], src_lang="en", tgt_lang="fr")
     document = [sentence for sentence in corpus if sentence.doc == corpus[0].doc]
-    sources, references = [own.src for own in document], [own.ref for own in document]
+    sources, references = [sentence.src for sentence in document], [sentence.ref for sentence in document]
     for n, sentence in enumerate(document):
-        around = {"translations": references[:n], "following": sources[n + 1 :]}
-        built = cplcore.build_prompt(model, sources[n], sources[:n], src_lang="en", tgt_lang="fr", **around)
+        neighbours = {"translations": references[:n], "following": sources[n + 1 :]}
+        built = cplcore.build_prompt(model, sources[n], sources[:n], src_lang="en", tgt_lang="fr", **neighbours)
         assert built == [{"role": "user", "content": model.prompter.prompt(sentence, "ctx")}]
 
 

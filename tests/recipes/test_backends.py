@@ -9,7 +9,7 @@ import cplcore
 from tests.support.commands import finish, read_jsonl, shared, start, write_jsonl
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO, SMOLLM
-from tests.support.training import assert_equal_to_rounding, assert_identical, figures, signal_during
+from tests.support.training import assert_equal_to_rounding, assert_identical, read_metrics, signal_during
 from tests.support.triton_on_a_cpu import INTERPRETED, ON_A_CPU, SIMULATED, SIMULATED_SM
 
 
@@ -43,14 +43,14 @@ def test_sft_sampling_cpl_evaluation_and_translation(cpl, tiny, tmp_path, device
     loose = {"metric": "chrf", "min_words": 0, "min_score": -1, "min_margin": 0, "max_margin": 1, "max_new_tokens": 6}
     steps = {"batch_size": 4, "max_steps": 2, "lr": 3e-3 if model == "tiny" else 1e-5}
     for backend in ("torch", "triton"):
-        out, own = tmp_path / backend, common | {"backend": backend}
-        cpl("train", objective="sft", data=sft, **own, **languages, **steps, out=out / "sft")
-        own["adapter"] = out / "sft/adapter"
-        cpl("sample", data=preference, **own, **loose, out=out / "sample")
-        cpl("train", objective="cpl", data=out / "sample/pairs.jsonl", **own, **steps, out=out / "cpl")
-        own |= {"adapter": out / "cpl/adapter", "data": test, "max_new_tokens": 6}
-        cpl("eval", **own, rerank="prob", out=out / "eval")
-        cpl("translate", **own, out=out / "translated.txt")
+        out, options = tmp_path / backend, common | {"backend": backend}
+        cpl("train", objective="sft", data=sft, **options, **languages, **steps, out=out / "sft")
+        options["adapter"] = out / "sft/adapter"
+        cpl("sample", data=preference, **options, **loose, out=out / "sample")
+        cpl("train", objective="cpl", data=out / "sample/pairs.jsonl", **options, **steps, out=out / "cpl")
+        options |= {"adapter": out / "cpl/adapter", "data": test, "max_new_tokens": 6}
+        cpl("eval", **options, rerank="prob", out=out / "eval")
+        cpl("translate", **options, out=out / "translated.txt")
         for stage in ("sft", "sample", "cpl", "eval"):
             assert set(json.loads((out / stage / "run.json").read_text())["kernels"].values()) == {backend}
     for stage in ("sft", "cpl"):
@@ -74,19 +74,19 @@ def test_in_bfloat16_an_epoch_and_decoding_follow_float32_and_compile_nothing(cp
         "lr": 0.003,
         "device": device,
     }
-    narrow = {"dtype": "bfloat16", "backend": "triton"}
-    cplcore.Model(tiny(), device=device, **narrow).check_kernels()
+    bfloat16 = {"dtype": "bfloat16", "backend": "triton"}
+    cplcore.Model(tiny(), device=device, **bfloat16).check_kernels()
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
     for loss in ("cpo", "dpo", "simpo"):
-        cpl("train", **job, **narrow, loss=loss, out=tmp_path / loss)
+        cpl("train", **job, **bfloat16, loss=loss, out=tmp_path / loss)
         cpl("train", **job, dtype="float32", backend="torch", loss=loss, out=tmp_path / f"{loss}-exact")
-        lines, exact = figures(tmp_path / loss), figures(tmp_path / f"{loss}-exact")
+        lines, exact = read_metrics(tmp_path / loss), read_metrics(tmp_path / f"{loss}-exact")
         assert {line["pairs"] % 2 for line in lines} == {0, 1}
         for name, tolerance in (("loss", 2**-7), ("grad_norm", 2**-5)):
             assert [line[name] for line in lines] == pytest.approx([line[name] for line in exact], rel=tolerance)
 
     rows, texts = read_jsonl(DEMO["test"])[:3], []
-    for options in (narrow, {"dtype": "float32", "backend": "torch"}):
+    for options in (bfloat16, {"dtype": "float32", "backend": "torch"}):
         model = cplcore.Model(tiny(), tmp_path / "cpo/adapter", src_lang="en", tgt_lang="fr", device=device, **options)
         drawn = [
             cplcore.sample(model, rows, metric="chrf", greedy=True, max_new_tokens=2, **truncation)
@@ -109,32 +109,34 @@ def test_smollm2_in_bfloat16_follows_float32_through_the_whole_method(cpl, tmp_p
     loose = {"metric": "chrf", "min_words": 0, "min_score": -1, "min_margin": 0, "max_margin": 1}
     steps, short, first = {"epochs": 2, "lr": 1e-4}, {"max_new_tokens": 32}, tmp_path / "triton"
     for backend, dtype in (("triton", "bfloat16"), ("torch", "float32")):
-        out, own = tmp_path / backend, {"model": real_model(), "device": device, "backend": backend, "dtype": dtype}
+        out, model = tmp_path / backend, {"model": real_model(), "device": device, "backend": backend, "dtype": dtype}
         cpl(
             "train",
             objective="sft",
             data=sft,
-            **own,
+            **model,
             src_lang="en",
             tgt_lang="fr",
             source_before=1,
             **steps,
             out=out / "sft",
         )
-        own["adapter"] = first / "sft/adapter"
-        cpl("sample", data=preference, **own, **loose, **short, top_p=0.9, out=out / "sample")
-        cpl("train", objective="cpl", data=first / "sample/pairs.jsonl", **own, **steps, out=out / "cpl")
-        cpl("eval", data=test, **own | {"adapter": first / "cpl/adapter"}, **short, out=out / "eval")
+        model["adapter"] = first / "sft/adapter"
+        cpl("sample", data=preference, **model, **loose, **short, top_p=0.9, out=out / "sample")
+        cpl("train", objective="cpl", data=first / "sample/pairs.jsonl", **model, **steps, out=out / "cpl")
+        cpl("eval", data=test, **model | {"adapter": first / "cpl/adapter"}, **short, out=out / "eval")
         for stage in ("sft", "sample", "cpl", "eval"):
             assert set(json.loads((out / stage / "run.json").read_text())["kernels"].values()) == {backend}
     for stage in ("sft", "cpl"):
-        narrow, exact = ([line["loss"] for line in figures(tmp_path / own / stage)] for own in ("triton", "torch"))
-        assert narrow == pytest.approx(exact, rel=0.02) and narrow[1] < narrow[0]
-    narrow, exact = (
-        "".join((tmp_path / own / f"eval/{name}.txt").read_text() for name in ("sent", "ctx")).splitlines()
-        for own in ("triton", "torch")
+        bfloat16, exact = (
+            [line["loss"] for line in read_metrics(tmp_path / backend / stage)] for backend in ("triton", "torch")
+        )
+        assert bfloat16 == pytest.approx(exact, rel=0.02) and bfloat16[1] < bfloat16[0]
+    bfloat16, exact = (
+        "".join((tmp_path / backend / f"eval/{name}.txt").read_text() for name in ("sent", "ctx")).splitlines()
+        for backend in ("triton", "torch")
     )
-    assert len(narrow) == 6 and corpus_chrf(narrow, [exact]).score > 60  # a near tie can turn an output
+    assert len(bfloat16) == 6 and corpus_chrf(bfloat16, [exact]).score > 60  # a near tie can turn an output
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What the libraries read once, so each test needs a process of its own."""
+"""The settings that libraries read once at import, so each test needs a new process."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ for rows in range(600, 100, -1):
 """
 
 
-def printed(code, **settings):
+def run_python(code, **settings):
     ours = "GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
     environment = {name: value for name, value in os.environ.items() if name not in ours} | settings
     return subprocess.run(
@@ -30,13 +30,16 @@ def printed(code, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_pack(torch.ones(1)), reason="needs oneDNN on x86")
 def test_memory_levels_off_over_many_shapes_and_waiting_threads_soon_sleep():
-    done = printed(MANY_SHAPES, OMP_NUM_THREADS="1", OMP_DISPLAY_ENV="verbose")
+    done = run_python(MANY_SHAPES, OMP_NUM_THREADS="1", OMP_DISPLAY_ENV="verbose")
     megabytes = list(map(int, done.stdout.split()))
     assert megabytes[-1] - megabytes[0] < 25 and "GOMP_SPINCOUNT = '1000'" in done.stderr
 
 
-@pytest.mark.parametrize(("own", "spins"), [({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")])
-def test_a_users_own_way_to_wait_stands(own, spins):
-    assert printed("import cplcore, os; print(os.getenv('GOMP_SPINCOUNT'))", **own).stdout.strip() == spins
+@pytest.mark.parametrize(
+    ("variables", "spins"), [({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")]
+)
+def test_a_users_wait_setting_is_kept(variables, spins):
+    assert run_python("import cplcore, os; print(os.getenv('GOMP_SPINCOUNT'))", **variables).stdout.strip() == spins

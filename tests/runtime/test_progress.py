@@ -1,4 +1,4 @@
-"""A log file gets a line now and then, and a terminal every redraw. The clock is the tests' own."""
+"""A log file gets a line now and then, and a terminal every redraw. The clock is simulated."""
 
 import sys
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from tqdm import tqdm
 
-from cplcore.recipes.stage_log import StageLog
+from cplcore.recipes.workers import StageLog
 from cplcore.runtime.progress import progress_bar
 
 
@@ -39,10 +39,10 @@ def test_a_file_gets_a_line_every_half_minute_and_the_last(clock, capsys):
 
 
 @pytest.mark.parametrize("on_terminal", [False, True])
-def test_so_does_a_stages_log_of_downloads_side_by_side(clock, capsys, tmp_path, monkeypatch, on_terminal):
+def test_a_stages_log_gets_a_line_now_and_then_from_several_bars(clock, capsys, tmp_path, monkeypatch, on_terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
-    with StageLog(tmp_path / "log").taking_all_output():
-        advance(clock, *(tqdm(None, name, 100, position=place) for place, name in enumerate("abc")))
+    with StageLog(tmp_path / "log").capturing_output():
+        advance(clock, *(tqdm(None, name, 100, position=index) for index, name in enumerate("abc")))
     kept, shown = starts((tmp_path / "log").read_bytes().decode()), capsys.readouterr().err
     assert kept[:3] == ["a: 30", "a: 60", "a: 90"] and set(kept[3:]) == {"a: 100", "b: 100", "c: 100"}
     assert len(kept) < 10 and (shown.count("\r") > 300 if on_terminal else len(starts(shown)) < 10)
@@ -50,6 +50,6 @@ def test_so_does_a_stages_log_of_downloads_side_by_side(clock, capsys, tmp_path,
 
 def test_a_message_that_follows_a_redraw_gets_its_own_line(tmp_path):
     log = StageLog(tmp_path / "log")
-    with log.taking_all_output(), progress_bar("train", 100, "step"):
+    with log.capturing_output(), progress_bar("train", 100, "step"):
         print("error: out of memory [1]", file=sys.stderr)
     assert log.path.read_text() == "error: out of memory [1]\n" and log.last_error == "out of memory [1]"

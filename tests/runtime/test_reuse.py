@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from cplcore.metrics.loading import metric_version
 from cplcore.preference.records import CandidateSet
-from tests.support.commands import finish, read_jsonl, start, write_jsonl
+from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import interrupted
 from tests.support.oracle import example_pairs
 from tests.support.tiny_models import DEMO
@@ -49,47 +49,15 @@ def test_a_changed_model_is_never_mixed_with_the_old_one(cpl, tiny, tmp_path, ch
         "translate": common | {"max_new_tokens": 2, "out": tmp_path / "out.txt"},
         "train": common | {"objective": "sft", "max_steps": 2, "batch_size": 2, "out": tmp_path / "run"},
     }
-    for verb, options in jobs.items():
-        with interrupted(verb):
-            assert cpl._run([verb], options)[0] > 128
+    for command, options in jobs.items():
+        with interrupted(command):
+            assert cpl._run([command], options)[0] > 128
     CHANGES[change](model)
     assert ("were already done" in cpl("translate", **jobs["translate"]).err) == (change == "nothing")
     if change == "nothing":
         assert "resuming" in cpl("train", **jobs["train"]).err
     else:
         assert "holds a run with other contents" in cpl.fails("train", **jobs["train"])
-
-
-@pytest.mark.parametrize("in_release_1", [False, True])
-def test_a_stage_is_redone_when_its_metrics_file_is_edited(cpl, tmp_path, in_release_1):
-    (text := tmp_path / "text.txt").write_text("un\ndeux\n")
-    recipe, metric, record = tmp_path / "recipe.toml", tmp_path / "mine.py", tmp_path / "out/.stages/score.json"
-    recipe.write_text(
-        f'[stages.score]\ncommand = "eval"\nhyp = "{text}"\nref = "{text}"\nmetrics = ["{metric}:score"]\n'
-    )
-    for value in (0.25, 0.5):
-        metric.write_text(f"def score(sources, outputs, references):\n    return [{value}] * len(outputs)\n")
-        assert "already finished" not in cpl("run", recipe, out=tmp_path / "out").err
-        assert f"{100 * value:.2f}" in (tmp_path / "out/table.md").read_text()
-        if in_release_1:
-            record.write_text(
-                json.dumps({key: json.loads(record.read_text())[key] for key in ("made_from", "outputs")})
-            )
-        assert "already finished" in cpl("run", recipe, out=tmp_path / "out").err
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("verb", ["train", "eval", "translate"])
-def test_ranks_that_read_different_copies_are_refused(tiny, tmp_path, verb):
-    rows = read_jsonl(DEMO["sft"])[:4]
-    for rank in range(2):
-        (tmp_path / str(rank)).mkdir()
-        write_jsonl(tmp_path / f"{rank}/corpus.jsonl", [*rows[:3], rows[3] | {"ref": "oui" * (1 + rank)}])
-    prelude = f"import os, cplcore; os.chdir('{tmp_path}/' + os.environ['RANK'])"
-    options = {"objective": "sft"} if verb == "train" else {}
-    job = {"model": tiny(), "data": "corpus.jsonl", **LANGUAGES, **options, "out": tmp_path / "out"}
-    printed = finish(start(verb, ranks=2, prelude=prelude, **job), None)
-    assert printed.count("error: ranks 0 and 1 read different contents for --data") == 1 and not job["out"].exists()
 
 
 def test_a_stage_that_writes_no_prompts_changes_no_record_of_them(cpl, tiny, tmp_path):
@@ -119,12 +87,6 @@ def test_a_source_alone_gives_pairs_and_an_edited_metric_scores_them_again(cpl, 
     cpl("sample", **selecting)
     assert longer_wins() == {False}
     assert "needs references" in cpl.fails("sample", **selecting | {"metric": "chrf"})
-
-
-def test_a_structured_file_is_not_learned_as_plain_text(cpl, tiny, tmp_path):
-    assert "is JSON, where plain text" in cpl.fails(
-        "train", objective="lm", model=tiny(), data=DEMO["sft"], out=tmp_path
-    )
 
 
 @pytest.mark.parametrize("named", ["comet", "comet/checkpoints/model.ckpt"])

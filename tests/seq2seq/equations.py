@@ -1,6 +1,7 @@
 """MEGA (Ma et al., 2023) and LightConv (Wu et al., 2019) in float64, for one source and one target.
 
-It shares no code with cplcore. "As its authors do" marks what is in their code, and not in their equations.
+A checkpoint calls a layer's self-attention or convolution "own".
+This file shares no code with cplcore. "As its authors do" marks what is in their code, and not in their equations.
 """
 
 import json
@@ -88,8 +89,8 @@ class _Mega(_Translator):
 
     def relative_bias(self, name, queries, keys):
         middle = self.config["max_position_embeddings"] - 1
-        places = [[middle + key - query for key in range(keys)] for query in range(queries)]
-        return self.weights[f"{name}.offset_bias"][torch.tensor(places)]
+        indices = [[middle + key - query for key in range(keys)] for query in range(queries)]
+        return self.weights[f"{name}.offset_bias"][torch.tensor(indices)]
 
     def mix(self, layer, x, side):
         name, averaged = f"{layer}.self_attn", self.average(f"{layer}.own.average", x, side)
@@ -117,21 +118,21 @@ class _LightConv(_Translator):
     activation = staticmethod(torch.relu)
 
     def embed(self, side, tokens):
-        """The waves of Vaswani et al., sines first. fairseq's have other frequencies, and count from 2."""
+        """Add Vaswani et al.'s sinusoids, sines first. fairseq's have other frequencies, and count from 2."""
         rates = 10_000 ** (-torch.arange(0, self.width, 2).double() / self.width)
         angles = torch.arange(len(tokens))[:, None] * rates
         return super().embed(side, tokens) + torch.cat([angles.sin(), angles.cos()], 1)
 
     def mix(self, layer, x, side):
         linear, gate = self.linear(f"{layer}.conv.in_proj", x).chunk(2, 1)
-        gated, of_heads = linear * gate.sigmoid(), softmax(self.weights[f"{layer}.own.window_logits"])
-        (heads, window), outputs = of_heads.shape, []
-        of_channels = of_heads[[channel * heads // self.width for channel in range(self.width)]].unbind(1)
+        gated, head_weights = linear * gate.sigmoid(), softmax(self.weights[f"{layer}.own.window_logits"])
+        (heads, window), outputs = head_weights.shape, []
+        channel_weights = head_weights[[channel * heads // self.width for channel in range(self.width)]].unbind(1)
         rows, before = gated.unbind(), window - 1 if side == "decoder" else window // 2
         for position in range(len(x)):
             # What lies outside the sentence is zero, and keeps its share of the softmax.
             seen = enumerate(range(position - before, position - before + window))
-            outputs.append(sum(of_channels[tap] * rows[other] for tap, other in seen if 0 <= other < len(x)))
+            outputs.append(sum(channel_weights[tap] * rows[other] for tap, other in seen if 0 <= other < len(x)))
         return self.norm(f"{layer}.conv_layer_norm", x + self.linear(f"{layer}.conv.out_proj", torch.stack(outputs)))
 
     def read(self, layer, x, encoded):

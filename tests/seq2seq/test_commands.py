@@ -12,13 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from cplcore import Model, evaluate, train, translate
 from cplcore.model.network import PackedPass
 from cplcore.model.packing import Completion
-from tests.seq2seq.test_transformers import PAIRS, assert_logprobs_match
 from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.decoding import CPU, ROWS
 from tests.support.library import interrupted
 from tests.support.tiny_models import DEMO
 from tests.support.training import assert_equal_to_rounding, assert_identical, signal_during
-from tests.support.translators import LANGUAGES, TwoSidedOracle
+from tests.support.translators import LANGUAGES, PAIRS, Seq2SeqOracle, assert_logprobs_match
 
 SFT = {"objective": "sft", "data": DEMO["test"], "batch_size": 6, "lr": 1e-3, "device": "cpu", **LANGUAGES}
 FROM_SCRATCH = {"lora_rank": 0, "schedule": "inverse-sqrt", "warmup_steps": 10, "adam_beta2": 0.98}
@@ -26,23 +25,16 @@ FROM_SCRATCH = {"lora_rank": 0, "schedule": "inverse-sqrt", "warmup_steps": 10, 
 
 @pytest.mark.parametrize("family", ["transformer-base", "mega", "lightconv-base"])
 def test_from_scratch_to_an_export_of_a_preference_trained_model(cpl, tmp_path, family):
-    data, new, sft, pairs, cpl_run = write_jsonl(tmp_path / "a.jsonl", ROWS[:6]), *(tmp_path / n for n in "nspc")
+    data = write_jsonl(tmp_path / "a.jsonl", ROWS[:6])
+    new, sft, sampled, cpl_run = (tmp_path / name for name in ("new", "sft", "sampled", "cpl"))
     cpl("init", architecture=family, width=64, layers=1, vocab_size=400, data=data, **LANGUAGES, out=new)
-    steps = {"max_steps": 100, "lr": 6e-3, "batch_size": 12, "valid_corpus": data, "valid_every": 50}
+    steps = {"max_steps": 100, "lr": 6e-3, "batch_size": 12, "valid_corpus": data, "valid_every": 100}
     cpl("train", **SFT | FROM_SCRATCH | steps | {"data": data}, model=new, dropout=0.05, out=sft)
     assert read_jsonl(sft / "metrics.jsonl")[-1]["valid/chrf"] > 90
-    model = sft / "best"
-    cpl("sample", model=model, data=data, metric="chrf", temperature=2, min_words=0, min_score=-1, out=pairs)
-    cpl(
-        "train",
-        objective="cpl",
-        model=model,
-        data=pairs / "pairs.jsonl",
-        max_steps=3,
-        lr=1e-4,
-        batch_size=99,
-        out=cpl_run,
-    )
+    model, pairs = sft / "best", sampled / "pairs.jsonl"
+    loose = {"metric": "chrf", "min_words": 0, "min_score": -1}
+    cpl("sample", model=model, data=data, temperature=2, max_new_tokens=40, **loose, out=sampled)
+    cpl("train", objective="cpl", model=model, data=pairs, max_steps=3, lr=1e-4, batch_size=99, out=cpl_run)
     first, *_, last = read_jsonl(cpl_run / "metrics.jsonl")
     assert last["loss"] < first["loss"]
     cpl("export", model=model, adapter=cpl_run / "adapter", out=tmp_path / "export")
@@ -52,7 +44,7 @@ def test_from_scratch_to_an_export_of_a_preference_trained_model(cpl, tmp_path, 
 
 
 def test_a_full_fine_tune_follows_transformers_step_by_step_and_loads_there(cpl, translator, tmp_path):
-    oracle, rows = TwoSidedOracle(translator("mbart50"), "mbart50"), ROWS[:6]
+    oracle, rows = Seq2SeqOracle(translator("mbart50"), "mbart50"), ROWS[:6]
     steps = {"max_steps": 4, "warmup_steps": 2, "condition": "sent", "data": write_jsonl(tmp_path / "a.jsonl", rows)}
     cpl("train", **SFT | FROM_SCRATCH | steps, model=translator("mbart50"), out=tmp_path / "out")
     optimizer, losses = torch.optim.AdamW(oracle.model.parameters(), betas=(0.9, 0.98), weight_decay=0), []
@@ -70,7 +62,7 @@ def test_a_full_fine_tune_follows_transformers_step_by_step_and_loads_there(cpl,
 
 @pytest.mark.parametrize("options", [{"lora_dropout": 0.1}, {"lora_rank": 0, "activation_checkpointing": True}])
 def test_a_run_with_dropout_resumes_to_the_same_bits(cpl, translator, tmp_path, options):
-    job = SFT | options | {"model": translator("t5"), "max_steps": 3}
+    job = SFT | options | {"model": translator("t5"), "max_steps": 3, "condition": "sent", "batch_size": 3}
     cpl("train", **job, dropout=0.2, out=tmp_path / "whole")
     with interrupted("train"):
         assert cpl._run(["train"], job | {"dropout": 0.2, "out": tmp_path / "cut"})[0]
@@ -85,23 +77,24 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(cpl, translator, tmp_path, 
 def test_checkpointing_draws_the_same_masks_again(translator, family):
     def steps(**options):
         job = {"objective": "sft", "max_steps": 2, "lr": 1e-2, "dropout": 0.3, "lora_dropout": 0.2}
-        return [own["grad_norm"] for own in train(Model(translator(family), **LANGUAGES), ROWS, **job, **options)]
+        model = Model(translator(family), **LANGUAGES)
+        return [step["grad_norm"] for step in train(model, ROWS[:4], condition="sent", **job, **options)]
 
     assert steps(activation_checkpointing=True) == pytest.approx(steps(), rel=1e-5)
 
 
 @pytest.mark.parametrize("options", [{"objective": "cpo"}, {"loss": "dpo"}, {"loss": "simpo"}])
-def test_the_other_losses_learn_their_pairs(translator, options):
+def test_cpo_dpo_and_simpo_learn_their_pairs(translator, options):
     job = {"objective": "cpl", "max_steps": 5, "lr": 3e-3} | options
     first, *_, last = train(Model(translator("nllb"), **LANGUAGES), PAIRS, **job)
     assert last["margin"] > first["margin"] and last["loss"] < first["loss"]
 
 
 def test_cxmi_and_a_contrastive_set_follow_from_transformers_logprobs(translator, tmp_path):
-    oracle, rows = TwoSidedOracle(translator("nllb"), "nllb"), ROWS[2:7]
+    oracle, rows = Seq2SeqOracle(translator("nllb"), "nllb"), ROWS[2:7]
     neighbours = list(pairwise(ROWS))
     items = [
-        {"src": f"{a['src']} _eos {b['src']}", "dst": [f"x _eos {own['ref']}" for own in (b, a)], "true_ind": 0}
+        {"src": f"{a['src']} _eos {b['src']}", "dst": [f"x _eos {row['ref']}" for row in (b, a)], "true_ind": 0}
         for a, b in neighbours
     ]
     (path := tmp_path / "set.json").write_text(json.dumps(items))

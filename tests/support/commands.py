@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ from cplcore.cli import main
 from cplcore.runtime.errors import flag
 
 ROOT = Path(__file__).parents[2]
+# For a recipe's --set. A random model writes noise, so the filters must let noise through.
+QUICK_STAGES = ["max_steps=3", "max_new_tokens=6", "min_words=0", "min_score=-9", "min_margin=0", "max_margin=9"]
+QUICK_STAGES += ["resamples=100", "device=cpu"]
 
 
 def shared(name):
@@ -32,6 +36,8 @@ def flags(options):
 
 
 class InProcess:
+    """The `cpl` fixture: runs a command in this process, and returns what it printed."""
+
     def __init__(self, capsys):
         self.capsys = capsys
 
@@ -52,7 +58,7 @@ class InProcess:
 
 
 def start(verb, ranks=1, prelude=None, torchrun=False, **options):
-    """A real process, under torchrun for several ranks. `prelude` is Python that runs before the command."""
+    """Start a real process, under torchrun for several ranks. `prelude` is Python that runs before the command."""
     torchrun = torchrun or ranks > 1
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     script = [f"{verb}.py"] if (ROOT / f"{verb}.py").exists() else ["-m", "cplcore", *verb.split()]
@@ -72,7 +78,7 @@ def start(verb, ranks=1, prelude=None, torchrun=False, **options):
 
 
 def kill_after_results(count):
-    """A prelude for `start`: the process dies as soon as its journal holds that many results."""
+    """Return a prelude for `start`: the process dies as soon as its journal holds that many results."""
     return f"""
 import itertools, os, signal
 from cplcore.runtime.journal import Journal
@@ -86,7 +92,7 @@ Journal._keep = keep_then_die
 
 
 def finish(process, status=0):
-    """What the process printed. `status=None` stands for any failure."""
+    """Wait for the process, and return what it printed. `status=None` stands for any failure."""
     try:
         printed = process.communicate(timeout=600)[0]
     finally:
@@ -102,3 +108,15 @@ def read_jsonl(path):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def stages_run(printed):
+    """Return the stages that `cpl run` did not skip."""
+    return re.findall(r"^\[\d+/\d+\] (\S+): its log is", printed.err, re.M)
+
+
+def write_two_candidates(path):
+    texts = [("un deux trois", 0.9), ("un", 0.5)]
+    candidates = [{"condition": "sent", "text": text, "score": score} for text, score in texts]
+    row = {"doc": "", "index": 0, "src": "one two three", "ref": "un deux trois", "prompts": {"sent": "Translate"}}
+    return write_jsonl(path, [row | {"candidates": candidates}])

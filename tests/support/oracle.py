@@ -35,7 +35,7 @@ class Oracle:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def answer_ids(self, answer):
-        """The answer as the template writes it. For byte-level tokenizers, which mark no word's start."""
+        """Tokenize the answer as the template writes it. This needs a byte-level tokenizer, with no word marks."""
         marked, whole = (
             self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}], tokenize=False
@@ -54,7 +54,7 @@ class Oracle:
         return self.logprobs_of_ids(self.prompt_ids(prompt), self.answer_ids(answer))
 
     def pair_terms(self, pairs, beta=0.1, nll="mean"):
-        """For each kind, its pairs' (loss, NLL, margin) as a [pairs, 3] tensor."""
+        """Return each kind's (loss, NLL, margin) as a [pairs, 3] tensor."""
         terms = defaultdict(list)
         for pair in pairs:
             chosen = self.logprobs(pair["chosen_prompt"], pair["chosen"])
@@ -86,7 +86,7 @@ class Oracle:
 
 
 def write_peft_adapter(model, folder, size=0.05, **config):
-    """An adapter made by peft, with B far enough from zero that every gradient is alive."""
+    """Write an adapter with peft, with B far enough from zero that every gradient is alive."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
@@ -100,21 +100,21 @@ def write_peft_adapter(model, folder, size=0.05, **config):
 
 
 def example_pairs(sentences=6):
-    """Pairs as selection makes them: up to four a sentence, over two prompts and four answers with shared starts."""
-    chance, pairs, context = random.Random(0), [], ""
+    """Return pairs as selection makes them: up to four a sentence, over two prompts and four similar answers."""
+    rng, pairs, context = random.Random(0), [], ""
     for index, row in enumerate(read_jsonl(DEMO["sft"])[:sentences]):
         prompts = {"sent": f"Translate: {row['src']}", "ctx": f"{context}\nNow translate: {row['src']}"}
         words = row["ref"].split()
         variants = [words, words[:-2], [*words[:3], "le", *words[3:]], words[::-1]]
         best, worst, other_best, other_worst = (" ".join(variant) for variant in variants)
-        winner, loser = chance.sample(["sent", "ctx"], 2)
+        winner, loser = rng.sample(["sent", "ctx"], 2)
         sides = {
             winner: (winner, best, winner, worst),
             loser: (loser, other_best, loser, other_worst),
             "cross-best": (winner, best, loser, other_best),
             "cross-worst": (winner, best, loser, other_worst),
         }
-        for kind in chance.sample(list(sides), 4 - index % 4):
+        for kind in rng.sample(list(sides), 4 - index % 4):
             chosen_under, chosen, rejected_under, rejected = sides[kind]
             pairs.append(
                 {"doc": row["doc"], "index": index, "kind": kind, "chosen": chosen, "rejected": rejected}

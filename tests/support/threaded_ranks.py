@@ -8,7 +8,7 @@ from cplcore.runtime.ranks import Ranks
 
 
 def on_ranks(size, work):
-    """What `work(ranks)` returned or raised on each rank."""
+    """Return what `work(ranks)` returned or raised on each rank."""
     barrier, sent = Barrier(size, timeout=60), [b""] * size
 
     class Threaded(Ranks):

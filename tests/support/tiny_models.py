@@ -2,14 +2,19 @@
 
 import copy
 import json
+import shutil
+from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 ROOT = Path(__file__).parents[2]
 DEMO = {split: ROOT / f"cplcore/recipes/shipped/demo.{split}.jsonl" for split in ("sft", "preference", "test")}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What a clone without Git LFS has in place of a large file.
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456789\n"
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -66,10 +71,10 @@ NEWER_FAMILIES = {
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 
 
-def tiny_tokenizer(family):
-    from transformers import PreTrainedTokenizerFast
-
-    from cplcore.prompts.wording import WORDINGS
+@cache
+def _trained_bpe():
+    """Return the JSON of a byte-level BPE tokenizer for the demo's texts."""
+    from cplcore.prompts.prompter import WORDINGS
 
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -78,6 +83,13 @@ def tiny_tokenizer(family):
     core.train_from_iterator(
         texts + [WORDINGS["paper"].sent, WORDINGS["paper"].ctx, "\n", "English French German"] * 5, trainer
     )
+    return core.to_str()
+
+
+def tiny_tokenizer(family):
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer.from_str(_trained_bpe())
     if family in ("llama", "mistral"):
         # As in Llama 3: both the tokenizer and the template add BOS, and eos_token does not end a turn.
         bos, eos = "<|begin_of_text|>", "<|end_of_text|>"
@@ -98,7 +110,7 @@ def tiny_tokenizer(family):
 
 
 def make_terse(folder):
-    """A random model hardly ever ends its answer, and one that is cut off is never chosen. This one soon stops."""
+    """Give a model many stop tokens. A random one hardly ever stops, and an answer that is cut off is never chosen."""
     stops = list(range(0, json.loads((folder / "config.json").read_text())["vocab_size"], 6))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     return folder
@@ -109,8 +121,8 @@ def write_tiny_model(folder, family, seed=0, spare_rows=0, **changes):
 
     tokenizer = tiny_tokenizer(family)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    own = (FAMILIES | NEWER_FAMILIES)["gemma3_text" if family == "gemma3" else family]
-    shape = copy.deepcopy(SHAPE | own | {"vocab_size": len(tokenizer) + spare_rows} | changes | ids)
+    family_config = (FAMILIES | NEWER_FAMILIES)["gemma3_text" if family == "gemma3" else family]
+    shape = copy.deepcopy(SHAPE | family_config | {"vocab_size": len(tokenizer) + spare_rows} | changes | ids)
     if family == "gemma3":
         shape = {"text_config": shape, "vision_config": dict(VISION), "mm_tokens_per_image": 4}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape))
@@ -121,3 +133,19 @@ def write_tiny_model(folder, family, seed=0, spare_rows=0, **changes):
     model.save_pretrained(folder, max_shard_size="60KB" if family == "llama" else "1GB")
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def edited_copy(base, folder, change=lambda tensors: {}, **config):
+    """Copy a checkpoint into one weights file, with the tensors that `change` returns and the keys of `config`."""
+    shutil.copytree(base, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    tensors = {key: value for path in base.glob("*.safetensors") for key, value in load_file(path).items()}
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    save_file(tensors | change(tensors), folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | config))
+    return folder
+
+
+def overwrite_tensors(path, change):
+    """Write `change(key, tensor)` over each tensor of a file, in place, as `cp` does."""
+    tensors = {key: change(key, tensor.clone()) for key, tensor in load_file(path).items()}
+    path.write_bytes(save(tensors, {"format": "pt"}))

@@ -4,12 +4,19 @@ import io
 import json
 from unittest.mock import patch
 
+import pytest
 import torch
+from safetensors.torch import load_file
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
+from cplcore import Model, train
 from cplcore.cli import main
+from cplcore.model.network import PackedPass
+from cplcore.model.packing import Completion
+from cplcore.seq2seq.prompts import split_prompt
 from tests.support.commands import flags, read_jsonl
-from tests.support.oracle import Oracle
+from tests.support.decoding import CPU
+from tests.support.oracle import Oracle, example_pairs
 from tests.support.tiny_models import DEMO
 
 T5_SMALL, FLAN_T5_SMALL = "google-t5/t5-small", "google/flan-t5-small"
@@ -31,36 +38,40 @@ PRETRAINED = {
 }
 IN_TRANSFORMERS = (*PRETRAINED, "transformer-base")
 SMALL = {"width": 64, "layers": 2, "vocab_size": 500}
+REAL = [pytest.param(name, marks=pytest.mark.slow) for name in (T5_SMALL, FLAN_T5_SMALL)]
+PAIRS = [
+    {key: " ".join(v.split()) if isinstance(v, str) else v for key, v in pair.items()} for pair in example_pairs(3)
+]
 
 
 def as_prompt(family, source):
-    return REQUEST * (family in ("t5", "mt5", T5_SMALL, FLAN_T5_SMALL)) + source
+    return REQUEST + source if family in ("t5", "mt5", T5_SMALL, FLAN_T5_SMALL) else source
 
 
-def write_pieces(folder, kind):
-    """The files as the publishers have them, before transformers adds its own."""
+def write_pieces(folder, tokenizer_class):
+    """Write a tokenizer's files as the publishers have them, before transformers adds more."""
     texts = [text for row in read_jsonl(DEMO["sft"]) for text in (row["src"], row["ref"])]
-    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if kind == "T5" else {}
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1} if tokenizer_class == "T5" else {}
     SentencePieceTrainer.train(
         sentence_iterator=iter([*texts, *[f"{REQUEST} German Now Translate < / > _ s"] * 9]),
         model_writer=(model := io.BytesIO()),
-        model_type="bpe" if kind in ("M2M100", "Nllb") else "unigram",
+        model_type="bpe" if tokenizer_class in ("M2M100", "Nllb") else "unigram",
         vocab_size=300,
         hard_vocab_limit=False,
         character_coverage=1.0,
         minloglevel=2,
         **ids,
     )
-    (folder / ("spiece.model" if kind == "T5" else "sentencepiece.bpe.model")).write_bytes(model.getvalue())
-    if kind == "M2M100":  # whose ids are in another order than SentencePiece's
-        own = SentencePieceProcessor(model_proto=model.getvalue())
-        pieces = ["<s>", "<pad>", "</s>", "<unk>", *sorted(map(own.id_to_piece, range(3, len(own))))]
+    (folder / ("spiece.model" if tokenizer_class == "T5" else "sentencepiece.bpe.model")).write_bytes(model.getvalue())
+    if tokenizer_class == "M2M100":  # whose ids are in another order than SentencePiece's
+        processor = SentencePieceProcessor(model_proto=model.getvalue())
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", *sorted(map(processor.id_to_piece, range(3, len(processor))))]
         (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(pieces)}))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": f"{kind}Tokenizer"}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": f"{tokenizer_class}Tokenizer"}))
 
 
-def _size(name):
-    """Large enough that a wrong term shows, and such that an output depends on its source more than on itself."""
+def _weight_std(name):
+    """Return a scale at which a wrong term shows, and an output depends on its source more than on itself."""
     if name.endswith((".q.weight", ".k.weight")):
         return 0.12  # T5 does not scale its scores
     if "encoder_attn" in name or "EncDec" in name:
@@ -79,10 +90,10 @@ def write_translator(folder, family, **changes):
             return folder
         model = AutoModelForSeq2SeqLM.from_pretrained(folder)
     else:
-        model_type, shape, kind, _ = PRETRAINED[family]
+        model_type, shape, tokenizer_class, _ = PRETRAINED[family]
         folder.mkdir(exist_ok=True)
-        write_pieces(folder, kind)
-        # SentencePiece's own schema needs a newer protobuf than COMET allows.
+        write_pieces(folder, tokenizer_class)
+        # SentencePiece's schema needs a newer protobuf than COMET allows.
         with patch("sentencepiece.sentencepiece_model_pb2", sentencepiece_model_pb2_new, create=True):
             tokenizer = AutoTokenizer.from_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -91,15 +102,17 @@ def write_translator(folder, family, **changes):
     generator = torch.Generator().manual_seed(0)
     for name, weight in (*model.named_parameters(), *model.named_buffers()):
         if weight.requires_grad or name == "final_logits_bias":
-            mean, size = (1.0, 0.2) if "norm.weight" in name or "norm_embedding.weight" in name else (0.0, _size(name))
+            mean, size = (
+                (1.0, 0.2) if "norm.weight" in name or "norm_embedding.weight" in name else (0.0, _weight_std(name))
+            )
             weight.data.normal_(mean, size, generator=generator)
     model.get_output_embeddings().weight.data[model.config.pad_token_id] = 0  # transformers gives padding no position
     model.save_pretrained(folder)
     return folder
 
 
-class TwoSidedOracle(Oracle):
-    """A prompt is the source as a user of transformers writes it, with the separator's own spelling."""
+class Seq2SeqOracle(Oracle):
+    """transformers' model. A prompt is the source as its users write it, with the separator spelt out."""
 
     def __init__(self, model, family, adapter=None, dtype=torch.float32):
         from peft import PeftModel
@@ -114,18 +127,18 @@ class TwoSidedOracle(Oracle):
 
     def logprobs(self, prompt, answer):
         inputs = self.tokenizer(prompt, text_target=answer, return_tensors="pt")
-        each = self.model(**inputs).logits[0].double().log_softmax(1).gather(1, inputs["labels"].T)[:, 0]
-        return each[:-1] if self.family == "mbart" else each[bool(self.tags) :]  # a tag is given, not predicted
+        logprobs = self.model(**inputs).logits[0].double().log_softmax(1).gather(1, inputs["labels"].T)[:, 0]
+        return logprobs[:-1] if self.family == "mbart" else logprobs[bool(self.tags) :]  # a tag is given, not predicted
 
-    def generate(self, prompt, limit, stops, **how):
-        """The tokens before the first of `stops`, and whether there was none."""
+    def generate(self, prompt, limit, stops, **options):
+        """Return the tokens before the first of `stops`, and whether there was none."""
         forced = bool(self.tags) and self.family != "mbart"
         if self.tags:
             tag = self.tokenizer.convert_tokens_to_ids("__fr__" if self.family == "m2m_100" else self.tags[1])
-            how["forced_bos_token_id" if forced else "decoder_start_token_id"] = tag
-        how |= {"max_new_tokens": limit + forced, "eos_token_id": list(stops), "forced_eos_token_id": None}
+            options["forced_bos_token_id" if forced else "decoder_start_token_id"] = tag
+        options |= {"max_new_tokens": limit + forced, "eos_token_id": list(stops), "forced_eos_token_id": None}
         inputs = self.tokenizer(prompt, return_tensors="pt")
-        *tokens, last = self.model.generate(**inputs, do_sample=False, **how)[0, 1 + forced :].tolist()
+        *tokens, last = self.model.generate(**inputs, do_sample=False, **options)[0, 1 + forced :].tolist()
         return (tokens, False) if last in stops else ([*tokens, last], True)
 
 
@@ -134,9 +147,48 @@ def write_adapter(model, family, folder, targets="all-linear"):
 
     torch.manual_seed(1)
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="SEQ_2_SEQ_LM")
-    adapted = get_peft_model(TwoSidedOracle(model, family).model, config)
+    adapted = get_peft_model(Seq2SeqOracle(model, family).model, config)
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(0, 0.05)
     adapted.save_pretrained(folder)
     return folder
+
+
+def our_logprobs(model, texts):
+    """Return the token log-probabilities of each (prompt, answer), all from one pass."""
+    prompts, answers = zip(*texts, strict=True)
+    tokens = model.tokenizer.encode_prompts(list(map(model.prompter.with_direction, prompts)))
+    answers, network = model.tokenizer.encode_answers(answers), model.training_network()
+    padded = PackedPass(network)(network.pack(list(map(Completion, tokens, answers)), CPU))
+    return [row[: len(answer)] for row, answer in zip(padded, answers, strict=True)]
+
+
+def assert_logprobs_match(folder, family, adapter=None, oracle=None):
+    texts = [(pair[f"{side}_prompt"], pair[side]) for pair in PAIRS for side in ("chosen", "rejected")]
+    texts = [*dict.fromkeys(texts), ("a", "")]
+    oracle = oracle or Seq2SeqOracle(folder, family, adapter)
+    with torch.no_grad():
+        ours = our_logprobs(Model(folder, adapter, device="cpu", **LANGUAGES), texts)
+        for logprobs, text in zip(ours, texts, strict=True):
+            torch.testing.assert_close(logprobs.double(), oracle.logprobs(*text), atol=1e-4, rtol=0)
+
+
+def assert_adapter_and_export_load(folder, family, cpl, tmp_path):
+    from peft import get_peft_model_state_dict
+
+    model, adapter, out = Model(folder, device="cpu", **LANGUAGES), tmp_path / "adapter", tmp_path / "out"
+    train(model, PAIRS, objective="cpl", max_steps=2, lr=0.01, warmup=0)
+    model.save(adapter)
+    adapted, base = Seq2SeqOracle(folder, family, adapter), Seq2SeqOracle(folder, family)
+    assert get_peft_model_state_dict(adapted.model).keys() == load_file(adapter / "adapter_model.safetensors").keys()
+    assert (adapted.logprobs("a", "le") - base.logprobs("a", "le")).abs().max() > 0.01
+    cpl("export", model=folder, adapter=adapter, out=out)
+    assert_logprobs_match(folder, family, adapter, adapted)
+    assert_logprobs_match(folder, family, adapter, Seq2SeqOracle(out, family, dtype="auto"))
+    assert_logprobs_match(out, family, None, adapted)
+
+
+def source_and_prefix(model, sentence, condition="ctx"):
+    (tokens,) = model.tokenizer.encode_prompts([model.prompter.prompt(sentence, condition)])
+    return [side.tolist() for side in split_prompt(tokens)]

@@ -10,14 +10,15 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import counts, families, models
-from benchmarks.counting import counting
-from benchmarks.training.ours import LORA
-from benchmarks.training.workload import built_in, typical_slice
+from benchmarks import counts, families
+from benchmarks.support import models
+from benchmarks.support.counting import counting
+from benchmarks.support.steps import LORA
+from benchmarks.support.workload import built_in, typical_slice
 from cpl_kernels import pack_sequences, tree_attention
 from cpl_kernels._common.backends import Kernels
 from cpl_kernels.attention import triton_kernels
-from cplcore.model.costs import MOST_TOKENS, footprint
+from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS, footprint
 from cplcore.model.decoder import Decoder
 from cplcore.model.lora import inject_lora
 from cplcore.model.network import PackedPass
@@ -39,10 +40,10 @@ def tokens_of(groups):
     return packed_tokens(completion for group in groups for completion in group.completions)
 
 
-def test_a_step_of_qwen3_8b_meets_its_targets():
+def test_a_step_of_qwen3_8b_keeps_to_its_launches_and_bytes():
     counted = counts.measure(config_of("Qwen3-8B"), typical_slice(built_in(500, 151_936), 16))
     assert 2100 < counted["packed_tokens"] < 2400
-    per_step = 2172 / counted["packed_tokens"]  # the targets are for that many
+    per_step = 2172 / counted["packed_tokens"]  # the limits are for that many
     assert counted["launches"] <= 2400 and counted["launches_a_layer"] <= 70
     assert counted["gb_outside_base_products"] * per_step <= 72
     assert counted["key_gradient_most_work_over_mean"] <= 4
@@ -64,18 +65,15 @@ def test_the_counter_on_a_case_worked_by_hand():
 
 @INTERPRETED
 def test_the_counted_scores_are_those_that_the_kernels_compute(monkeypatch):
-    tree, loops, loop = (
-        pack_sequences([[7] * 40 + own for own in branching_sequences(9, 40, seed=2)]),
-        [],
-        triton_kernels.run_time_range,
-    )
+    tree = pack_sequences([[7] * 40 + tokens for tokens in branching_sequences(9, 40, seed=2)])
+    loops, loop = [], triton_kernels.run_time_range
     q, kv = (torch.ones(len(tree.tokens), heads, 16, requires_grad=True) for heads in (3, 1))
     monkeypatch.setattr(triton_kernels, "_INTERPRETER_TILES", None)
     tree_attention(q, kv, kv, tree, backend="triton")  # the self-check
     monkeypatch.setattr(triton_kernels, "run_time_range", lambda *bounds: loops.append(loop(*bounds)) or loops[-1])
     tree_attention(q, kv, kv, tree, backend="triton").sum().backward()
     counted = 2 * counts.query_tile_scores(tree, 3, 32, 32) + counts.key_tile_scores(tree, 3, 32, 32)
-    assert sorted(32 * 32 * len(own) for own in loops[: len(counted)]) == sorted(counted)
+    assert sorted(32 * 32 * len(steps) for steps in loops[: len(counted)]) == sorted(counted)
     assert loops[len(counted) :]  # those that add up the distant keys' sums
 
 
@@ -94,18 +92,26 @@ def test_a_tokens_memory_is_what_a_step_allocates(shape, backend, checkpointing,
     model.kernels, model.activation_checkpointing = Kernels.all_on(backend)._replace(attention="triton"), checkpointing
     groups = built_in(12, 1000)
     allocated = counts.count_step(model, groups).peak / tokens_of(groups)
-    assert allocated < footprint(model, torch.bfloat16, GPU, 1).a_token < (2 if checkpointing else 1.6) * allocated
+    assert (
+        allocated < footprint(model, torch.bfloat16, GPU, 1).bytes_per_token < (2 if checkpointing else 1.6) * allocated
+    )
 
 
 def test_the_default_budget_of_qwen3_8b():
     lora = footprint(counts.meta_model(config_of("Qwen3-8B")), torch.bfloat16, GPU, 8)
     assert lora.weights == pytest.approx(16.56e9, rel=1e-3)
-    assert 2400 < lora.tokens_within(40e9) < lora.tokens_within(80e9) < lora.tokens_within(10**12) == MOST_TOKENS
+    assert (
+        2400
+        < lora.tokens_within(40e9)
+        < lora.tokens_within(80e9)
+        < lora.tokens_within(10**12)
+        == MAX_MICRO_BATCH_TOKENS
+    )
     assert lora.at(lora.tokens_within(40e9)) <= 40e9 and lora.tokens_within(1e9) == 1
 
 
 def peak_of_a_sharded_run(ranks):
-    """Prints one rank's true peak, from the allocator's own record, and the estimate. The other ranks are stand-ins."""
+    """Print one rank's true peak, from the allocator's own record, and the estimate. The other ranks are stand-ins."""
     from torch.profiler import profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -115,9 +121,8 @@ def peak_of_a_sharded_run(ranks):
     from cplcore.training.trainer import Trainer
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    sys.modules["cpl_kernels.logprobs.reference"].CPU_SCRATCH_BYTES = (
-        2**20
-    )  # the headroom, which covers it, is left out below
+    # The head's scratch space is made small, since the estimate below leaves out the headroom that covers it.
+    sys.modules["cpl_kernels.logprobs.reference"].CPU_SCRATCH_BYTES = 2**20
     Ranks.gather = lambda self, value: [value]
     # Qwen3-8B's proportions: the embedding and head are as large as six layers.
     config = config_of(
@@ -130,14 +135,12 @@ def peak_of_a_sharded_run(ranks):
     packed_pass = PackedPass(Decoder.empty(config))
     packed_pass.network.kernels = Kernels.all_on("torch")
     with profile(profile_memory=True) as recorded:
-        trainer = Trainer(
-            Sharded(packed_pass, Ranks("cpu", 0, ranks), torch.bfloat16, None), torch.bfloat16, options, None
-        )
+        trainer = Trainer(Sharded(packed_pass, Ranks("cpu", 0, ranks), torch.bfloat16), torch.bfloat16, options, None)
         for _ in range(2):
             trainer.launch(trainer.prepare(groups), lr=1e-3)
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    needs = footprint(packed_pass.network, torch.bfloat16, torch.device("meta"), ranks)
-    estimate = needs.at(max(tokens_of([group]) for group in groups))
+    memory = footprint(packed_pass.network, torch.bfloat16, torch.device("meta"), ranks)
+    estimate = memory.at(max(tokens_of([group]) for group in groups))
     print(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")), estimate)
 
 
@@ -166,7 +169,9 @@ def test_the_flops_are_those_that_pytorch_counts_in_transformers(tiny, tmp_path,
     batch = PackedBatch([Completion(ids[:1], ids[1:])], CPU)
     # Their attention computes the whole square, of which 40 * 41 / 2 scores are visible. With K frozen in the first
     # layer, they also skip one of the twelve products.
-    angles = sum(sum(own.values()) for name, own in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    angles = sum(
+        sum(flops.values()) for name, flops in counter.get_flop_counts().items() if name.endswith("rotary_emb")
+    )
     square = by_operator["aten.bmm"] - angles
     square *= 12 / 11 if targets == ["q_proj", "v_proj"] else 1
     assert model.useful_flops(batch) == by_operator["aten.mm"] + round(square * 41 / 80)
@@ -191,11 +196,11 @@ def test_the_flops_of_a_packed_pass_are_those_that_pytorch_counts_in_ours(monkey
 @pytest.mark.parametrize("name", ["Gemma 3 4B", "Aya Expanse 8B", "Hunyuan-MT 7B"])
 def test_the_other_families_keep_to_the_fused_path_and_to_their_estimate(name):
     groups, shape = built_in(12, 1000), families.MODELS[name] | {"num_hidden_layers": 6, "vocab_size": 1000}
-    own, llama = (counts.meta_model(models.shape_config(own)) for own in families.with_its_llama(shape).values())
-    step = counts.count_step(own, groups)
+    model, llama = (counts.meta_model(models.shape_config(sizes)) for sizes in families.with_its_llama(shape).values())
+    step = counts.count_step(model, groups)
     assert step.launches.total() <= counts.count_step(llama, groups).launches.total() + 6 * 6 + 12
     allocated = step.peak / tokens_of(groups)
-    assert allocated < footprint(own, torch.bfloat16, GPU, 1).a_token < 1.6 * allocated
+    assert allocated < footprint(model, torch.bfloat16, GPU, 1).bytes_per_token < 1.6 * allocated
 
 
 def test_the_flops_with_a_parallel_mlp_and_a_window(tiny, tmp_path):

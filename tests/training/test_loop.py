@@ -1,4 +1,5 @@
-import json
+"""Whole runs, against a plain PyTorch loop, and steps that are not finite."""
+
 import shutil
 
 import pytest
@@ -7,16 +8,19 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.nn.utils import parameters_to_vector
 
+from cplcore.model.network import PackedPass
+from cplcore.model.tensors import full_tensor
 from cplcore.prompts.chat import ChatTokenizer
-from tests.support.commands import read_jsonl, write_jsonl
-from tests.support.library import groups_of
+from cplcore.training import loop
+from cplcore.training.trainer import Trainer
+from tests.support.commands import finish, read_jsonl, start, write_jsonl
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
 from tests.support.tiny_models import DEMO
-from tests.support.training import assert_equal_to_rounding, figures, weights
+from tests.support.training import assert_equal_to_rounding, assert_identical, read_metrics, signal_during, weights
 
 
 def follow_with_oracle(oracle, lines, pairs):
-    """Repeat a run of full-batch steps with a plain AdamW loop, and compare each step's figures."""
+    """Repeat a run of full-batch steps with a plain AdamW loop, and compare each step's metrics."""
     trained = [weight for weight in oracle.model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.999), weight_decay=0)
     for line in lines:
@@ -32,6 +36,7 @@ def follow_with_oracle(oracle, lines, pairs):
 def test_lora_training_follows_a_plain_peft_loop(cpl, job, tmp_path):
     from peft import get_peft_model_state_dict
 
+    write_jsonl(job["data"], example_pairs(4))
     adapter = write_peft_adapter(job["model"], tmp_path / "start")
     cpl("train", **job | {"batch_size": 99}, adapter=adapter, epochs=4, warmup=0.5, out=tmp_path)
     lines, oracle = read_jsonl(tmp_path / "metrics.jsonl"), Oracle(job["model"], adapter)
@@ -43,9 +48,10 @@ def test_lora_training_follows_a_plain_peft_loop(cpl, job, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_full_fine_tuning_follows_a_plain_loop_and_transformers_loads_it(cpl, job, tiny, tmp_path, family):
+    write_jsonl(job["data"], example_pairs(4))
     cpl("train", **job | {"batch_size": 99, "model": tiny(family)}, lora_rank=0, micro_batch_tokens=400, out=tmp_path)
     oracle, tuned = Oracle(tiny(family)), Oracle(tmp_path / "model")
-    follow_with_oracle(oracle, figures(tmp_path), read_jsonl(job["data"]))
+    follow_with_oracle(oracle, read_metrics(tmp_path), read_jsonl(job["data"]))
     start, ours, expected = (parameters_to_vector(o.model.parameters()) for o in (Oracle(tiny(family)), tuned, oracle))
     # By norm, since Adam makes a whole step of a gradient that is as small as its rounding.
     assert (ours - expected).norm() < 0.005 * (expected - start).norm()
@@ -56,13 +62,7 @@ def test_micro_batches_do_not_change_a_run(cpl, job, tmp_path):
     cpl("train", **job, out=tmp_path / "whole")
     cpl("train", **job, micro_batch_tokens=200, activation_checkpointing=True, out=tmp_path / "split")
     assert_equal_to_rounding(tmp_path / "split", tmp_path / "whole")
-    assert sum(line["pairs"] for line in figures(tmp_path / "whole")) == 2 * 25
-
-
-@pytest.mark.parametrize(("limits", "steps"), [({}, 8), ({"max_steps": 9}, 9), ({"max_steps": 9, "epochs": 1}, 4)])
-def test_the_number_of_steps(cpl, job, tmp_path, limits, steps):
-    cpl("train", **job, **limits, out=tmp_path)
-    assert [line["step"] for line in figures(tmp_path)] == list(range(1, steps + 1))
+    assert sum(line["pairs"] for line in read_metrics(tmp_path / "whole")) == 2 * 25
 
 
 def test_optimizer_state_is_float32_under_a_bfloat16_model(cpl, job, tmp_path):
@@ -71,34 +71,20 @@ def test_optimizer_state_is_float32_under_a_bfloat16_model(cpl, job, tmp_path):
     assert {tensor.dtype for tensor in state.values()} == {torch.float32} and any("exp_avg_sq" in key for key in state)
 
 
-def test_a_pair_with_an_overlong_answer_is_dropped_whole_and_counted(cpl, job, tmp_path):
-    pairs = example_pairs(1)
-    write_jsonl(job["data"], [*pairs, pairs[0] | {"rejected": "mot " * 5000}])
-    assert "dropped 1 of 5 pairs" in cpl("train", **job, max_steps=1, out=tmp_path).err
-    assert figures(tmp_path)[0]["loss"] == pytest.approx(Oracle(job["model"]).step_loss(pairs).item(), rel=1e-5)
-    assert json.loads((tmp_path / "run.json").read_text())["counts"]["dropped_too_long"] == 1
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"max_length": 5}, "all 25 pairs are longer than --max-length 5"),
-        ({"weight_sent": 0, "weight_ctx": 0, "objective": "cpo"}, "leave out all its 25 pairs"),
-    ],
-)
-def test_no_surviving_pair_is_an_error(cpl, job, tmp_path, options, cause):
-    assert cause in cpl.fails("train", **job | options, out=tmp_path / "out")
-
-
-def test_a_non_finite_loss_names_its_sentence_and_spares_the_weights(cpl, job, tiny, tmp_path):
+@pytest.fixture
+def poisoned_job(job, tiny, tmp_path):
+    """The job, with a token whose embedding is infinite in the sentence train#5."""
     model = shutil.copytree(tiny("qwen2"), tmp_path / "poisoned")
     tensors = load_file(model / "model.safetensors")
     tensors["model.embed_tokens.weight"][ChatTokenizer(model).encode_texts(["@"])[0][0]] = torch.inf
     save_file(tensors, model / "model.safetensors")
-    pairs = read_jsonl(job["data"])
-    write_jsonl(job["data"], [pair | {"chosen": "@ @"} if pair["index"] == 5 else pair for pair in pairs])
+    pairs = [pair | {"chosen": "@ @"} if pair["index"] == 5 else pair for pair in read_jsonl(job["data"])]
+    write_jsonl(job["data"], pairs)
+    return job | {"model": model}
 
-    error = cpl.fails("train", **job | {"model": model}, save_every=1, out=tmp_path / "out")
+
+def test_a_non_finite_loss_names_its_sentence_and_spares_the_weights(cpl, poisoned_job, tmp_path):
+    error = cpl.fails("train", **poisoned_job, save_every=1, out=tmp_path / "out")
     assert "not finite" in error and error.endswith(": train#5")
     saved = list(tmp_path.glob("out/checkpoints/*/*.safetensors"))
     assert saved and all(tensor.isfinite().all() for path in saved for tensor in load_file(path).values())
@@ -106,45 +92,11 @@ def test_a_non_finite_loss_names_its_sentence_and_spares_the_weights(cpl, job, t
 
 
 def test_a_non_finite_gradient_under_a_finite_loss_is_caught(cpl, job, tmp_path, monkeypatch):
-    from cplcore.model.network import PackedPass
-
     forward = PackedPass.forward
     # sqrt(0) is 0, and its slope is infinite.
     monkeypatch.setattr(PackedPass, "forward", lambda *given: (out := forward(*given)) + (out - out.detach()).sqrt())
     error = cpl.fails("train", **job, out=tmp_path)
     assert "(norm nan) is not finite" in error and "loss (nan)" not in error
-
-
-def test_validation_keeps_the_best_adapter_and_stops_early(cpl, job, tmp_path):
-    held_out = example_pairs(16)[-8:]
-    options = {"valid_data": write_jsonl(tmp_path / "valid.jsonl", held_out), "valid_every": 2, "patience": 2}
-    cpl("train", **job | {"lr": 0.05}, **options, max_steps=200, warmup=0, out=tmp_path)
-    lines = [line for line in figures(tmp_path) if "valid/loss" in line]
-    best = min(lines, key=lambda line: line["valid/loss"])
-    assert [line["step"] for line in lines] == list(range(2, best["step"] + 5, 2))
-    oracle = Oracle(job["model"], tmp_path / "best")
-    assert oracle.step_loss(held_out).item() == pytest.approx(best["valid/loss"], rel=1e-4)
-    margins = torch.cat([terms[:, 2] for terms in oracle.pair_terms(held_out).values()])
-    assert best["valid/accuracy"] == pytest.approx((margins > 0).float().mean().item())
-
-
-def test_tensorboard_gets_the_same_figures(cpl, job, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    cpl("train", **job, max_steps=2, tensorboard=True, out=tmp_path)
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx([line["loss"] for line in figures(tmp_path)])
-
-
-def test_beta_by_pair_and_by_difficulty(cpl, job, tmp_path):
-    first, second = example_pairs(1)[:2]
-    write_jsonl(job["data"], [first | {"chosen_score": 0.75}, second | {"chosen_score": 0.25, "beta": 0.02}])
-    cpl("train", **job, beta_by_difficulty=2, nll="none", max_steps=1, out=tmp_path)
-    oracle = Oracle(job["model"])
-    expected = oracle.step_loss([first], beta=0.15, nll="none") + oracle.step_loss([second], beta=0.05, nll="none")
-    assert figures(tmp_path)[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
-    write_jsonl(job["data"], [first])
-    assert "needs a chosen_score" in cpl.fails("train", **job, beta_by_difficulty=2, out=tmp_path / "other")
 
 
 def test_lm_with_label_smoothing_equals_cross_entropy(cpl, tiny, tmp_path):
@@ -159,25 +111,75 @@ def test_lm_with_label_smoothing_equals_cross_entropy(cpl, tiny, tmp_path):
     loss = F.cross_entropy(logits, torch.cat([row[1:] for row in rows]), label_smoothing=0.1)
     loss.backward()
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in oracle.model.parameters()])
-    (line,) = figures(tmp_path)
+    (line,) = read_metrics(tmp_path)
     assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
 
 
-def test_the_mix_takes_the_largest_sample_with_those_shares(cpl, tiny, tmp_path):
-    for name, count in (("a", 14), ("b", 50)):
-        (tmp_path / name).write_text("".join(f"{name} {number}\n" for number in range(count)))
-    printed = cpl(
-        "train", objective="lm", model=tiny(), data=[tmp_path / "a", tmp_path / "b"], mix="70,30", out=tmp_path
+# ---- On a GPU, a step is queued before the last one's metrics are read. Here a CPU does the same ----
+
+
+AHEAD = "from cplcore.training import loop; loop.STEPS_AHEAD['cpu'] = loop.STEPS_AHEAD['cuda']"
+
+
+@pytest.fixture
+def run_ahead(monkeypatch):
+    """Call it to queue as a GPU does. Its list gets n where step n is queued, and -n where its metrics are read."""
+
+    def switch_on():
+        events, launch, finish = [], Trainer.launch, Trainer.finish
+        monkeypatch.setitem(loop.STEPS_AHEAD, "cpu", loop.STEPS_AHEAD["cuda"])
+        monkeypatch.setattr(
+            Trainer, "launch", lambda self, step, lr: events.append(step.number) or launch(self, step, lr)
+        )
+        monkeypatch.setattr(
+            Trainer, "finish", lambda self, queued: events.append(-queued.step.number) or finish(self, queued)
+        )
+        return events
+
+    return switch_on
+
+
+@pytest.mark.parametrize("lora_rank", [16, 0])
+def test_the_queue_runs_empty_only_to_validate_or_save_and_changes_no_bit(cpl, job, tmp_path, run_ahead, lora_rank):
+    held_out = write_jsonl(tmp_path / "valid.jsonl", example_pairs(12)[-4:])
+    job |= {"valid_data": held_out, "valid_every": 3, "save_every": 5, "lora_rank": lora_rank}
+    cpl("train", **job, out=tmp_path / "in turn")
+    events = run_ahead()
+    cpl("train", **job, out=tmp_path / "ahead")
+    assert events == [1, 2, -1, 3, -2, -3, 4, 5, -4, -5, 6, -6, 7, 8, -7, -8]
+    assert_identical(tmp_path / "ahead", tmp_path / "in turn")
+
+    shutil.rmtree(tmp_path / "ahead" / ("adapter" if lora_rank else "model"))
+    assert "resuming after step 5" in cpl("train", **job, out=tmp_path / "ahead").err
+    assert_identical(tmp_path / "ahead", tmp_path / "in turn")
+
+
+@pytest.mark.parametrize("lora_rank", [16, 0])
+def test_neither_a_step_that_is_not_finite_nor_the_one_behind_it_changes_a_weight(
+    cpl, poisoned_job, tmp_path, monkeypatch, run_ahead, lora_rank
+):
+    events, states, launch = run_ahead(), [], Trainer.launch
+
+    def noting_the_state(trainer, step, lr):
+        queued = launch(trainer, step, lr)
+        moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
+        states.append([full_tensor(tensor).detach().clone() for tensor in (*trainer.parallel.parameters, *moments)])
+        return queued
+
+    monkeypatch.setattr(Trainer, "launch", noting_the_state)
+    error = cpl.fails("train", **poisoned_job, lora_rank=lora_rank, out=tmp_path / "out")
+    assert "not finite" in error and error.endswith(": train#5")
+    failed = -events[-1]
+    assert 1 < failed == len(states) - 1 == len(read_jsonl(tmp_path / "out/metrics.jsonl")) + 1
+    torch.testing.assert_close([states[-1], states[-2]], [states[-3]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks_that_run_ahead_stop_together_and_resume_to_the_same_bits(job, tmp_path):
+    finish(start("train", ranks=2, **job, out=tmp_path / "whole"))
+    printed = finish(
+        start("train", ranks=2, prelude=AHEAD + signal_during(3, "SIGTERM", rank=1), **job, out=tmp_path / "out"), None
     )
-    assert "takes 6 of 50 lines" in printed.err and sum(line["examples"] for line in figures(tmp_path)) == 20
-
-
-def test_alpaca_sft_varies_its_instruction(tiny, tmp_path):
-    settings = {"prompts": "alpaca", "condition": "sent", "src_lang": "en", "tgt_lang": "bho", "out": tmp_path}
-    tokenizer, instructions = ChatTokenizer(tiny()), set()
-    groups = groups_of(tokenizer, DEMO["sft"], objective="sft", **settings)
-    for group, row in zip(groups, read_jsonl(DEMO["sft"]), strict=True):
-        _, instruction, source, output, *_ = tokenizer.decode(group.completions[0].prompt.tolist()).splitlines()
-        assert "Bhojpuri" in instruction and (source, output) == (f"Input: {row['src']}", "Output:")
-        instructions.add(instruction)
-    assert len(instructions) == 6
+    assert "saved after step 3" in printed
+    finish(start("train", ranks=2, prelude=AHEAD, **job, out=tmp_path / "out"))
+    assert_identical(tmp_path / "out", tmp_path / "whole")

@@ -9,23 +9,20 @@ from safetensors.torch import load_file
 
 from cpl_kernels.layers.lora import draw_masks
 from cplcore import Model, train
-from cplcore.model.adapter import peft_tensors
 from cplcore.model.lora import lora_dropout, lora_modules
 from cplcore.runtime.ranks import Ranks
-from tests.model.test_decoder import assert_logprobs_match
 from tests.support.commands import write_jsonl
-from tests.support.library import decoder_of, interrupted
+from tests.support.library import assert_logprobs_match, decoder_of, interrupted
 from tests.support.oracle import Oracle, example_pairs, write_peft_adapter
-from tests.support.training import assert_identical, weights
+from tests.support.training import assert_identical, assert_loss_and_gradients_match, trainer_and_step, weights
 from tests.support.triton_on_a_cpu import INTERPRETED
-from tests.training.test_objective import first_step
 
-PAIRS, P = example_pairs(2), 0.3
+PAIRS, DROPOUT = example_pairs(2), 0.3
 
 
 def launch_with_masks(trainer, step):
-    """Runs the step. For each of its passes, returns each target's mask [rows, inputs]."""
-    model, passes = trainer.packed_pass.network, []
+    """Run the step. Return its metrics, and for each of its passes each target's mask [rows, inputs]."""
+    model, passes = trainer.network, []
 
     def note(_, inputs):
         passes.append({})
@@ -75,47 +72,40 @@ class MaskedOracle(Oracle):
     ids=str,
 )
 def test_gradients_equal_pefts_under_the_same_masks(tiny, tmp_path, targets, options):
-    adapter = write_peft_adapter(tiny(), tmp_path / "adapter", target_modules=targets, lora_dropout=P)
+    adapter = write_peft_adapter(tiny(), tmp_path / "adapter", target_modules=targets, lora_dropout=DROPOUT)
     data, ranks = write_jsonl(tmp_path / "pairs.jsonl", PAIRS), Ranks(options.get("device", "cpu"))
-    usual = {"objective": "cpl", "dtype": "float32", "max_grad_norm": 1e9, "lora_dropout": P}
-    trainer, step = first_step(tiny(), adapter, ranks, data, **usual | options)
-    line, (masks,) = launch_with_masks(trainer, step)
+    defaults = {"objective": "cpl", "dtype": "float32", "max_grad_norm": 1e9, "lora_dropout": DROPOUT}
+    trainer, step = trainer_and_step(tiny(), adapter, ranks, data, **defaults | options)
+    metrics, (masks,) = launch_with_masks(trainer, step)
 
     oracle = MaskedOracle(tiny(), adapter, torch.float64)
     oracle.use(step, masks)
-    (loss := oracle.step_loss(PAIRS)).backward()
-    expected = {n.replace(".default", ""): w.grad for n, w in oracle.model.named_parameters() if w.requires_grad}
-    for weight in trainer.parallel.parameters:
-        weight.data = weight.grad  # to read the gradients under PEFT's names
-    ours = dict(peft_tensors(trainer.packed_pass.network))
-    assert line["loss"] == pytest.approx(loss.item(), rel=2e-6) and ours.keys() == expected.keys()
-    for name, gradient in expected.items():
-        assert (ours[name].cpu() - gradient).norm() < 2e-5 * gradient.norm(), name
+    assert_loss_and_gradients_match(trainer, metrics, oracle, oracle.step_loss(PAIRS))
 
 
 def test_one_compiled_graph_serves_all_masks(tiny, tmp_path):
     model, x = decoder_of(tiny(), write_peft_adapter(tiny(), tmp_path)), torch.randn(5, 32)
     compiled = torch.compile(lambda projection: projection(x, "torch"), fullgraph=True, backend="aot_eager")
     for step, stance in enumerate(["default", "fail_on_recompile"]):
-        with lora_dropout(model, P, 0, (step,)), torch.compiler.set_stance(stance):
+        with lora_dropout(model, DROPOUT, 0, (step,)), torch.compiler.set_stance(stance):
             torch.testing.assert_close(compiled(model.layers[step].qkv), model.layers[step].qkv(x, "torch"))
 
 
 def test_masks_drop_their_share_and_are_independent(tiny, tmp_path):
     data, drawn = write_jsonl(tmp_path / "pairs.jsonl", PAIRS), []
     for seed, number, rank in [(0, 1, 0), (0, 2, 0), (1, 1, 0), (0, 1, 1)]:
-        options = {"objective": "cpl", "lora_dropout": P, "micro_batch_tokens": 1, "seed": seed}
-        trainer, step = first_step(tiny(), None, Ranks("cpu"), data, **options)
+        options = {"objective": "cpl", "lora_dropout": DROPOUT, "micro_batch_tokens": 1, "seed": seed}
+        trainer, step = trainer_and_step(tiny(), None, Ranks("cpu"), data, **options)
         step, trainer.ranks = trainer.prepare(step.groups, number), Ranks("cpu", rank, 2)
-        trainer._host_figures = lambda *_: torch.zeros(3)  # the other rank is not there
+        trainer._usage = lambda *_: torch.zeros(3)  # the other rank is not there
         drawn += [mask.flatten()[:1000] for masks in launch_with_masks(trainer, step)[1] for mask in masks.values()]
-    assert len(drawn) == 4 * 2 * 14 and torch.stack(drawn).float().mean() == pytest.approx(1 - P, abs=0.005)
+    assert len(drawn) == 4 * 2 * 14 and torch.stack(drawn).float().mean() == pytest.approx(1 - DROPOUT, abs=0.005)
     agreement = torch.tensor([(a == b).float().mean() for a, b in combinations(drawn, 2)])
-    assert (agreement - (P**2 + (1 - P) ** 2)).abs().max() < 0.08  # five standard deviations
+    assert (agreement - (DROPOUT**2 + (1 - DROPOUT) ** 2)).abs().max() < 0.08  # five standard deviations
 
 
 def test_a_run_with_dropout_resumes_to_the_same_bits(cpl, job, tmp_path):
-    job |= {"lora_dropout": P, "lora_targets": "v_proj,gate_proj", "max_steps": 3, "micro_batch_tokens": 200}
+    job |= {"lora_dropout": DROPOUT, "lora_targets": "v_proj,gate_proj", "max_steps": 3, "micro_batch_tokens": 200}
     cpl("train", **job, out=tmp_path / "whole")
     with interrupted("train"), pytest.raises(KeyboardInterrupt):
         train(Model(job["model"], device="cpu"), job["data"], out=tmp_path / "out", **training_options(job))
@@ -126,7 +116,7 @@ def test_a_run_with_dropout_resumes_to_the_same_bits(cpl, job, tmp_path):
 
     adapter = tmp_path / "out/adapter"
     config = json.loads((adapter / "adapter_config.json").read_text())
-    assert (config["lora_dropout"], config["target_modules"]) == (P, ["gate_proj", "v_proj"])
+    assert (config["lora_dropout"], config["target_modules"]) == (DROPOUT, ["gate_proj", "v_proj"])
     from peft import get_peft_model_state_dict
 
     theirs = get_peft_model_state_dict(Oracle(job["model"], adapter).model)
@@ -139,37 +129,37 @@ def training_options(job):
     return {name: value for name, value in job.items() if name not in ("model", "adapter", "data", "device")}
 
 
-def test_only_training_steps_drop_and_each_drops_anew(tiny, tmp_path):
-    adapter = write_peft_adapter(tiny(), tmp_path, lora_dropout=P)
+def test_only_training_steps_drop_and_each_draws_new_masks(tiny, tmp_path):
+    adapter = write_peft_adapter(tiny(), tmp_path, lora_dropout=DROPOUT)
     options = {"objective": "cpl", "valid_data": PAIRS[:4], "valid_every": 1, "max_steps": 2, "lr": 1e-30}
     exact = pytest.approx(Oracle(tiny(), adapter).step_loss(PAIRS[:4]).item(), rel=1e-5)
     model = Model(tiny(), adapter, device="cpu")
     first, second = train(model, PAIRS[:4], **options)
     assert first["valid/loss"] == second["valid/loss"] == exact != first["loss"]
-    assert first["loss"] != pytest.approx(second["loss"], rel=1e-5) and model.adapter.config["lora_dropout"] == P
+    assert first["loss"] != pytest.approx(second["loss"], rel=1e-5) and model.adapter.config["lora_dropout"] == DROPOUT
     assert train(model, PAIRS[:4], lora_dropout=0, **options)[0]["loss"] == exact
     assert model.adapter.config["lora_dropout"] == 0
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "down_proj"], r".*\.1\.mlp\.(up|down)_proj"], ids=str)
 def test_pefts_adapter_with_dropout_trains_on_and_is_exported(cpl, job, tmp_path, targets):
-    theirs = write_peft_adapter(job["model"], tmp_path / "theirs", target_modules=targets, lora_dropout=P)
+    theirs = write_peft_adapter(job["model"], tmp_path / "theirs", target_modules=targets, lora_dropout=DROPOUT)
     assert_logprobs_match(job["model"], str(theirs))
     cpl("train", **job, adapter=theirs, max_steps=2, out=tmp_path / "run")
     assert weights(tmp_path / "run").keys() == load_file(theirs / "adapter_model.safetensors").keys()
     cpl("export", model=job["model"], adapter=tmp_path / "run/adapter", out=tmp_path / "merged")
     oracles = Oracle(job["model"], tmp_path / "run/adapter"), Oracle(tmp_path / "merged")
-    torch.testing.assert_close(*(own.logprobs("Hello", "Bonjour") for own in oracles), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(oracle.logprobs("Hello", "Bonjour") for oracle in oracles), atol=1e-4, rtol=0)
 
 
-def test_choices_that_cannot_work(cpl, job, tmp_path):
+def test_lora_options_that_cannot_work_are_refused(cpl, job, tmp_path):
     def error(**options):
         return cpl.fails("train", **job, **options, out=tmp_path / "out")
 
     assert "not 'qproj' (did you mean 'q_proj'?)" in error(lora_targets="qproj")
     assert "not 'lm_head'" in error(lora_targets="q_proj,lm_head")
     assert "--lora-dropout: Input should be less than 1" in error(lora_dropout=1)
-    assert "trains all weights" in error(lora_rank=0, lora_dropout=P)
+    assert "trains all weights" in error(lora_rank=0, lora_dropout=DROPOUT)
     adapter = write_peft_adapter(job["model"], tmp_path / "theirs", target_modules=["q_proj", "v_proj"])
     assert "has q_proj,v_proj" in error(adapter=adapter, lora_targets="all-linear")
     assert not (tmp_path / "out").exists()

@@ -13,12 +13,11 @@ import cplcore
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.training.examples import Example, Group
 from cplcore.training.schedule import endless_steps, steps_per_epoch
-from tests.corpus.test_mix import rows_of
 from tests.support.commands import read_jsonl, write_jsonl
 from tests.support.library import groups_of, interrupted
 from tests.support.oracle import Oracle
 from tests.support.tiny_models import DEMO
-from tests.support.training import assert_identical
+from tests.support.training import assert_identical, read_metrics
 
 NAMES = {"en": "English", "fr": "French"}
 
@@ -27,7 +26,7 @@ NAMES = {"en": "English", "fr": "French"}
     parts=st.lists(st.tuples(st.integers(1, 30), st.floats(0.05, 4)), min_size=1, max_size=3, unique_by=lambda p: p[1]),
     batch_size=st.integers(1, 9),
 )
-def test_every_sentence_comes_as_often_as_is_its_due(parts, batch_size):
+def test_every_sentence_comes_as_often_as_its_weight_says(parts, batch_size):
     mean = sum(size * weight for size, weight in parts) / sum(size for size, _ in parts)
     groups = [
         Group(f"{part}#{n}", [], [Example("sent", (0,))], 1, weight=weight / mean)
@@ -68,14 +67,11 @@ def chat(tmp_path):
 
 def test_each_turn_is_learnt_under_its_own_languages(cpl, tiny, chat, tmp_path):
     cpl("train", objective="sft", model=tiny(), data=chat, condition="sent", batch_size=12, out=tmp_path / "sft")
-    oracle, wording = (
-        Oracle(tiny()),
-        "Translate the text enclosed in triple quotes from {0} into {1} without any explanation.",
-    )
+    prompt = 'Translate the text enclosed in triple quotes from {0} into {1} without any explanation.\n{0}: """{2}"""'
+    oracle = Oracle(tiny())
     losses = [
-        -oracle.logprobs(f'{wording}\n{{0}}: """{{2}}"""'.format(*names, row["src"]), row["ref"])
+        -oracle.logprobs(prompt.format(NAMES[row["src_lang"]], NAMES[row["tgt_lang"]], row["src"]), row["ref"])
         for row in read_jsonl(chat)
-        for names in [(NAMES[row["src_lang"]], NAMES[row["tgt_lang"]])]
     ]
     assert read_jsonl(tmp_path / "sft/metrics.jsonl")[0]["loss"] == pytest.approx(torch.cat(losses).mean().item())
 
@@ -84,8 +80,8 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
     model, short = tiny(terse=True), {"max_new_tokens": 6}
 
     def languages(run):
-        notes = json.loads((tmp_path / run / "adapter/cpl.json").read_text())
-        return notes.get("src_lang"), notes.get("tgt_lang")
+        metadata = json.loads((tmp_path / run / "adapter/cpl.json").read_text())
+        return metadata.get("src_lang"), metadata.get("tgt_lang")
 
     cpl("train", objective="sft", model=model, data=DEMO["test"], directions="en-fr", max_steps=1, out=tmp_path / "sft")
     assert languages("sft") == ("en", "fr")
@@ -102,10 +98,8 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
     on_pairs = {"objective": "cpl", "data": tmp_path / "sample/pairs.jsonl", "max_steps": 1, **trained}
     cpl("train", tgt_lang="en", src_lang="fr", out=tmp_path / "selected", **on_pairs)
     counts = json.loads((tmp_path / "selected/run.json").read_text())["counts"]
-    assert counts["examples"] == sum(pair["tgt_lang"] == "en" for pair in pairs) and languages("selected") == (
-        None,
-        None,
-    )
+    assert counts["examples"] == sum(pair["tgt_lang"] == "en" for pair in pairs)
+    assert languages("selected") == (None, None)
     cpl("train", out=tmp_path / "cpl", **on_pairs)
     assert languages("cpl") == (None, None)
 
@@ -124,6 +118,7 @@ def test_one_adapter_serves_a_mix_through_every_stage(cpl, tiny, chat, tmp_path)
 def test_a_weighted_mix_resumes_exactly(cpl, tiny, chat, tmp_path):
     options = {"objective": "sft", "model": tiny(), "data": [chat, DEMO["preference"]], "src_lang": "en"}
     options |= {"tgt_lang": "fr", "both_directions": True, "mix": "3,1", "batch_size": 64, "epochs": 2}
+    options["context_tokens"] = 8
     cpl("train", out=tmp_path / "whole", **options)
     with interrupted("train"):
         assert cpl._run(["train"], options | {"out": tmp_path / "parts"})[0]
@@ -148,3 +143,12 @@ def test_plain_text_in_two_languages_is_no_mislabelled_mix(cpl, tiny, tmp_path):
     files = [tmp_path / "c.de", tmp_path / "c.en"]
     cpl("train", objective="lm", model=tiny(), data=files, src_lang="en", tgt_lang="de", out=tmp_path / "out")
     assert read_jsonl(tmp_path / "out/metrics.jsonl")[0]["examples"] == 2
+
+
+def test_the_mix_takes_the_largest_sample_with_those_shares(cpl, tiny, tmp_path):
+    for name, count in (("a", 14), ("b", 50)):
+        (tmp_path / name).write_text("".join(f"{name} {number}\n" for number in range(count)))
+    printed = cpl(
+        "train", objective="lm", model=tiny(), data=[tmp_path / "a", tmp_path / "b"], mix="70,30", out=tmp_path
+    )
+    assert "takes 6 of 50 lines" in printed.err and sum(line["examples"] for line in read_metrics(tmp_path)) == 20

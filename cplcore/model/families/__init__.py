@@ -16,7 +16,7 @@ FAMILIES = {
     "cohere2": cohere.cohere2_fields,
     "hunyuan_v1_dense": hunyuan.hunyuan_fields,
 }
-# What stands before ForCausalLM, where that is not the `model_type`.
+# The name before ForCausalLM in a family's class, where that is not its `model_type`.
 CLASS_NAMES = {"gemma3_text": "Gemma3", "hunyuan_v1_dense": "HunYuanDenseV1"}
 # The package `seq2seq` reads these.
 ENCODER_DECODER_TYPES = "t5", "mt5", "mbart", "m2m_100", "marian", "cpl_mega", "cpl_lightconv"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, or_defaults, require_values, windows
+from cplcore.model.families.keys import attention_biases, or_defaults, require_values, sliding_windows
 from cplcore.model.rope import read_rope
 
 
@@ -21,8 +21,9 @@ def cohere_fields(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def cohere2_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    """Only the sliding layers have RoPE."""
-    own, period = cohere_fields(raw), raw.get("sliding_window_pattern", 4)
+    """In Cohere 2, only the sliding layers have RoPE."""
+    fields, period = cohere_fields(raw), raw.get("sliding_window_pattern", 4)
     if not raw.get("layer_types"):
         require_values(raw, order_of_interleaved_layers="local_attn_first", layer_switch=period)
-    return own | windows(raw, lambda layer: (layer + 1) % period) | {"rope": None, "sliding_rope": own["rope"]}
+    windows = sliding_windows(raw, lambda layer: (layer + 1) % period != 0)
+    return fields | windows | {"rope": None, "sliding_rope": fields["rope"]}

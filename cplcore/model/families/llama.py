@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cplcore.model.families.keys import attention_biases, or_defaults, windows
+from cplcore.model.families.keys import attention_biases, or_defaults, sliding_windows
 
 
 def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
@@ -10,4 +10,4 @@ def llama_fields(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def mistral_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    return {} if raw.get("sliding_window", 4096) is None else windows(raw, lambda _: True)
+    return {} if raw.get("sliding_window", 4096) is None else sliding_windows(raw, lambda _: True)

@@ -1,1 +1,0 @@
-"""The kernels beside their peers. Run as `python -m benchmarks.kernels`."""

@@ -1,1 +1,0 @@
-"""Whether training with these equations helps. docs/learning.md has the results."""

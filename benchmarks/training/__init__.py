@@ -1,1 +1,0 @@
-"""Training throughput, beside transformers + peft and TRL."""
