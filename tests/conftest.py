@@ -20,13 +20,17 @@ settings.load_profile("seeded")
 collect_ignore = [] if list(metadata.distributions(name="trl")) else ["peers"]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # unloading a model collects garbage, which is slow if that walks all that the tests have imported
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Unloading a model collects garbage, which is slow if that walks all that the tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Which parts may import which, as docs/architecture.md gives it."""
 
 import ast
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -37,6 +38,7 @@ def runtime_imports(node, package, late):
             yield from runtime_imports(child, package, late)
 
 
+@cache
 def import_graph(late=True):
     """Map each of our modules to those of ours that it imports."""
     files = {}
@@ -78,6 +80,7 @@ def test_the_core_knows_nothing_of_formats_metrics_reports_or_recipes(module):
     assert not [name for name in reached if name.startswith(tuple(f"cplcore.{part}" for part in outside))]
 
 
+@pytest.mark.slow
 def test_a_decoder_trains_and_samples_without_transformers_peft_or_the_seq2seq_package(tiny, tmp_path):
     without = "import sys; sys.modules.update(dict.fromkeys(['transformers', 'peft', 'cplcore.seq2seq']))"
     changes = [

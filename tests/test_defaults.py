@@ -184,6 +184,7 @@ def test_texts_may_come_from_a_generator_but_not_as_one_string(tiny):
         cplcore.translate(cplcore.Model(tiny(), **LANGUAGES), "Hello world.")
 
 
+@pytest.mark.slow
 def test_an_untuned_t5_is_never_given_context_unasked(tmp_path):
     rows, model = read_jsonl(DEMO["test"])[:3], cplcore.Model(T5, **LANGUAGES)
     sources = [row["src"] for row in rows]

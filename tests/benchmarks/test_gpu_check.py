@@ -21,6 +21,7 @@ def python_part(code, is_benchmark=False):
     return Part("", f'-c "{code}"', is_benchmark)
 
 
+@pytest.mark.slow
 def test_the_other_parts_run_after_a_failure_or_a_time_limit(tmp_path, capsys):
     out = tmp_path / "check.json"
     parts = {

@@ -32,6 +32,7 @@ def test_greedy_equals_transformers_with_an_adapter_and_a_small_cache(tiny, tmp_
     assert_greedy_matches(generator, Oracle(tiny(family), adapter), SENTENCES[:3], 24)
 
 
+@pytest.mark.slow
 def test_greedy_equals_transformers_on_a_real_model():
     assert_greedy_matches(make_generator(SMOLLM), Oracle(SMOLLM), SENTENCES[1:2], 24)
 

@@ -23,6 +23,7 @@ SFT = {"objective": "sft", "data": DEMO["test"], "batch_size": 6, "lr": 1e-3, "d
 FROM_SCRATCH = {"lora_rank": 0, "schedule": "inverse-sqrt", "warmup_steps": 10, "adam_beta2": 0.98}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["transformer-base", "mega", "lightconv-base"])
 def test_from_scratch_to_an_export_of_a_preference_trained_model(cpl, tmp_path, family):
     data = write_jsonl(tmp_path / "a.jsonl", ROWS[:6])

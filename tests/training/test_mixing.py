@@ -39,6 +39,16 @@ def test_every_sentence_comes_as_often_as_its_weight_says(parts, batch_size):
     assert all(abs(seen[group.name] - 7 * group.weight) <= 2 for group in groups)
 
 
+def rows_of(src_lang, tgt_lang, docs):
+    languages = {"src_lang": src_lang, "tgt_lang": tgt_lang}
+    return [
+        {"doc": f"{src_lang}{tgt_lang}{doc}", "src": f"{src_lang} {doc} {n}", "ref": f"{tgt_lang} {doc} {n}"}
+        | languages
+        for doc in docs
+        for n in range(2)
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
