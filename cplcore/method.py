@@ -64,8 +64,8 @@ def _score(candidate: ScoredText) -> float:
     return candidate.score
 
 
-def _merit(candidate: ScoredText) -> tuple[bool, float]:
-    """Rank by score, but put every whole candidate above one that was cut off."""
+def _complete_then_score(candidate: ScoredText) -> tuple[bool, float]:
+    """Rank by score, but put every complete candidate above one that was cut off, which is never chosen."""
     return not candidate.cut_off, candidate.score
 
 
@@ -74,7 +74,8 @@ def propose_pairs(
 ) -> Iterator[ProposedPair[_Candidate]]:
     """Yield up to one pair of each kind from a sentence's candidates. Among equal scores, the first is taken.
 
-    A candidate that the model did not write competes in both conditions, but is never a cross pair's loser.
+    A candidate that the model did not write competes in both conditions, but is never a cross pair's loser. With
+    `cross_losers` "below", as in the authors' released code, a cross pair's loser must score below the winner.
     """
     sampled = {condition: [c for c in candidates if c.condition == condition] for condition in CONDITIONS}
     outside = [candidate for candidate in candidates if not candidate.condition]
@@ -83,15 +84,15 @@ def propose_pairs(
     for condition in CONDITIONS:
         pool = sampled[condition] + outside
         if pool and condition in conditions:
-            yield ProposedPair(condition, condition, max(pool, key=_merit), min(pool, key=_score))
+            yield ProposedPair(condition, condition, max(pool, key=_complete_then_score), min(pool, key=_score))
 
     # Across the conditions: the best of all against the losing condition's best, and against its worst.
     if not all(sampled.values()):
         return
-    winning = max(CONDITIONS, key=lambda condition: max(map(_merit, sampled[condition])))
-    winner = max(sampled[winning] + outside, key=_merit)
+    winning = max(CONDITIONS, key=lambda condition: max(map(_complete_then_score, sampled[condition])))
+    winner = max(sampled[winning] + outside, key=_complete_then_score)
     losers = sampled["ctx" if winning == "sent" else "sent"]
-    if cross_losers == "below":  # as in the authors' released code
+    if cross_losers == "below":
         losers = [loser for loser in losers if loser.score < winner.score]
     if losers:
         best, worst = max(losers, key=_score), min(losers, key=_score)
@@ -109,7 +110,7 @@ class PairFilters(NamedTuple):
     min_words: int = 6
     max_words: int = 100
     min_score: float = 0.3
-    floor_on: Literal["both", "chosen"] = "both"
+    floor_on: Literal["both", "chosen"] = "both"  # which of the answers must score above `min_score`
     min_margin: float = 0.002
     max_margin: float = 0.1
 
@@ -149,7 +150,7 @@ class PairLogprobs(NamedTuple):
     beta: Tensor
     nll: Tensor  # -log p(y+ | x+): a mean over its tokens, or as --nll says
     backend: Backend
-    reference: Tensor | None = None  # for DPO: `logprobs` as they were before the first step
+    reference: Tensor | None = None  # `logprobs` before the first step. For each pair, take `reference[indices]`
     target_margin: float = 0.0  # for SimPO
 
     @property
@@ -180,7 +181,8 @@ def cpo_loss(pairs: PairLogprobs) -> Tensor:
         L_C-CPO({x+, x-}, y+, y-)  = -log sigmoid(beta log p(y+ | x+) - beta log p(y- | x-)) - log p(y+ | x+)    (4)
 
     They are one function, because every answer is scored under its own prompt: in a cross pair the two prompts differ.
-    The last term is a mean over tokens, as in the authors' code. `--nll sum` gives the equations to the letter.
+    The last term is a mean over tokens under both presets, as in the authors' code. Only `--nll sum` gives the
+    equations to the letter.
     """
     from cpl_kernels import preference_loss  # -log sigmoid(beta * (logprobs[chosen] - logprobs[rejected]))
 
@@ -189,7 +191,7 @@ def cpo_loss(pairs: PairLogprobs) -> Tensor:
 
 
 def dpo_loss(pairs: PairLogprobs) -> Tensor:
-    """The baseline DPO (Rafailov et al., 2023): Equation 1 with log p - log p_reference in place of log p."""
+    """The baseline DPO (Rafailov et al., 2023): Equation 1 with log p - log p_reference, and by default no NLL."""
     from cpl_kernels import preference_loss
 
     chosen, rejected = pairs.indices
@@ -200,7 +202,7 @@ def dpo_loss(pairs: PairLogprobs) -> Tensor:
 
 
 def simpo_loss(pairs: PairLogprobs) -> Tensor:
-    """The baseline SimPO (Meng et al., 2024): Equation 1 with log p / length, less a target margin in the sigmoid."""
+    """The baseline SimPO (Meng et al., 2024): Equation 1 with log p / length and a margin, and by default no NLL."""
     import torch
 
     from cpl_kernels import preference_loss
@@ -217,14 +219,15 @@ class Loss(NamedTuple):
     function: PairLoss
     default_nll: str = "none"  # unless --nll is given. With "none", `PairLogprobs.nll` is zero
     needs_reference: bool = False  # whether `PairLogprobs.reference` must be computed
-    length_normalised: bool = False  # whether the logged margin is between means over tokens
+    margin_per_token: bool = False  # for the log alone: whether its `margin` compares means over tokens
 
 
-# The choices of --loss. To add a loss, write its function above and give it a line here.
+# The choices of --loss. To add a loss, write its function above and give it a line here. Plain PyTorch on
+# `pairs.chosen` and `pairs.rejected` will do: the kernel is only a faster sigmoid.
 LOSSES = {
     "cpo": Loss(cpo_loss, default_nll="mean"),
     "dpo": Loss(dpo_loss, needs_reference=True),
-    "simpo": Loss(simpo_loss, length_normalised=True),
+    "simpo": Loss(simpo_loss, margin_per_token=True),
 }
 
 

@@ -49,7 +49,7 @@ Factor = Annotated[float, Field(le=1e12)]
 Numbers = Annotated[list[Annotated[Factor, Field(ge=1e-12)]], BeforeValidator(_split_at_commas)]
 Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
 
-# Where the authors' released code differs from their paper. The defaults below are the paper's.
+# Where the authors' released code differs from their paper. The defaults below are those of --preset paper.
 RELEASED = {
     "prompts": "released",
     "samples": 8,

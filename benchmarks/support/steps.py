@@ -27,7 +27,7 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.settings import TrainSettings
 from cplcore.training.examples import Group
 from cplcore.training.parallel import Replicated
-from cplcore.training.trainer import Trainer, reduced_size
+from cplcore.training.trainer import Trainer, all_reduce_length
 
 LORA = LoraSpec(rank=16, alpha=32)
 BETA = 0.1
@@ -44,7 +44,7 @@ def add_lora(model: Network) -> None:
 def make_trainer(model: Network, ranks: Ranks, micro_batch_tokens: int | None, **options: Any) -> Trainer:
     # One mean over all pairs, which is the loss that the peers compute.
     settings = {"objective": "cpl", "step_loss": "pairs", "micro_batch_tokens": micro_batch_tokens}
-    parallel = Replicated(PackedPass(model), ranks, reduced_size(ranks.size))
+    parallel = Replicated(PackedPass(model), ranks, all_reduce_length(ranks.size))
     return Trainer(parallel, model.head.dtype, TrainSettings.checked(settings | options), None)
 
 

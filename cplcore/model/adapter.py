@@ -131,7 +131,7 @@ def copy_adapter(
     if not torch.tensor(spec.scale, dtype=torch.float32).isfinite():
         raise UserError(f"the adapter's scale {spec.scale:g} is not finite in float32; lower --lora-alpha")
     tensors = dict(only_finite((key, tensor.to("cpu", copy=True)) for key, tensor in peft_tensors(network)))
-    adapted = [name for lora in lora_modules(network) for name in lora.rows]
+    adapted = [name for lora in lora_modules(network) for name in lora.slices]
     short_names = sorted(set(map(short_name, adapted)))
     in_every_layer = len(adapted) == sum(short_name(name) in short_names for name in adaptable(network))
     config = {

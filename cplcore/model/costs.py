@@ -35,7 +35,7 @@ def useful_flops(network: Network, config: DecoderConfig, batch: PackedBatch) ->
             input_needs_grad = layer_input_needs_grad if reads_layer_input else needs_grad
             per_row = (1 + input_needs_grad + trains_base) * projection.weight.numel()
             if isinstance(lora := projection.lora, Lora):
-                adapted_outputs = sum(part.stop - part.start for part in lora.rows.values())
+                adapted_outputs = sum(part.stop - part.start for part in lora.slices.values())
                 per_row += (2 + input_needs_grad) * lora.a.numel() + 3 * adapted_outputs * lora.rank
                 needs_grad = True
             multiplications += per_row * (scored_rows if layer is last and projection is not last.qkv else rows)

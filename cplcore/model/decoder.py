@@ -82,7 +82,7 @@ class Layer(nn.Module):
     def _before_attention(
         self, kernels: Kernels, residual: Tensor, hidden: Tensor | None, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
-        """Return the residual, the MLP's input if it reads what attention reads, and q, k and v."""
+        """Return the residual, the MLP's input (only where it runs beside attention, as in Cohere), and q, k and v."""
         residual, normed = self._add_norm(kernels, residual, hidden, self.attention_norm)
         qkv = self.qkv(normed, kernels.lora).unflatten(1, (-1, self.head_dim))
         q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
@@ -102,7 +102,8 @@ class Layer(nn.Module):
         return residual, self._output_norm(kernels, self._mlp(kernels, mlp_input), self.down_norm)
 
     def _mlp(self, kernels: Kernels, x: Tensor) -> Tensor:
-        if kernels.lora == kernels.swiglu != "torch" and self.gate_up.lora and self.down.lora:
+        may_use_triton = kernels.lora == kernels.swiglu and kernels.swiglu != "torch"
+        if may_use_triton and self.gate_up.lora and self.down.lora:
             gate_up, down = self.gate_up.with_lora(), self.down.with_lora()
             if gate_up.can_fuse and down.can_fuse:  # the SwiGLU kernel then computes the two widest LoRA terms
                 return layers.lora_mlp(x, gate_up, down, kernels.swiglu, self.activation)

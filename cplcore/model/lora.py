@@ -1,6 +1,7 @@
 """LoRA: a frozen projection `W x` becomes `W x + scale * B A x`, and only A and B are trained.
 
-`inject_lora` puts a `Lora` on each targeted `Projection` of a network, whose `forward` then adds the term.
+`inject_lora` puts a `Lora` on each targeted `Projection` of a network, whose `forward` (in `network.py`) then adds
+the term. `build_trainer` in training/run.py calls it for a new adapter, and `Adapter.load_into` for a stored one.
 """
 
 import math
@@ -23,7 +24,7 @@ class LoraSpec:
     alpha: float
     rank_stabilised: bool = False
     targets: frozenset[str] | None = None  # modules' checkpoint names, or their last parts; None for all projections
-    dropout: float = 0.0  # what it was or will be trained with. Only `lora_dropout` applies it
+    dropout: float = 0.0  # the rate in training; see `lora_dropout`
 
     @property
     def scale(self) -> float:
@@ -45,20 +46,20 @@ class Lora(nn.Module):
     parts together take two matrix products.
     """
 
-    part_scales: Tensor  # [outputs, parts, 1]: the scale where an output row belongs to the part, else 0
+    part_scales: Tensor  # [outputs, parts, 1]: the scale where an output belongs to the part, else 0
 
-    def __init__(self, projection: Projection, rows: dict[str, slice], spec: LoraSpec) -> None:
-        """`rows` gives each adapted part's name, and its output rows in the projection."""
+    def __init__(self, projection: Projection, slices: dict[str, slice], spec: LoraSpec) -> None:
+        """`slices` gives each adapted part's name, and its slice of the projection's outputs."""
         super().__init__()
-        self.rows, self.rank = rows, spec.rank
+        self.slices, self.rank = slices, spec.rank
         self.cast: tuple[Tensor, Tensor] | None = None  # set by `adapter_cast_once`
         self.dropout: Dropout | None = None  # set by `lora_dropout`
         zeros = partial(projection.weight.new_zeros, dtype=torch.float32)
-        self.a = nn.Parameter(zeros(len(rows) * spec.rank, projection.in_features))
+        self.a = nn.Parameter(zeros(len(slices) * spec.rank, projection.in_features))
         self.b = nn.Parameter(zeros(projection.out_features, spec.rank))
-        self.register_buffer("part_scales", zeros(projection.out_features, len(rows), 1), persistent=False)
-        for part, part_rows in enumerate(rows.values()):
-            self.part_scales[part_rows, part] = spec.scale
+        self.register_buffer("part_scales", zeros(projection.out_features, len(slices), 1), persistent=False)
+        for part, outputs in enumerate(slices.values()):
+            self.part_scales[outputs, part] = spec.scale
 
     def blocks(self) -> Tensor:
         """Return the scaled Bs as one block matrix [outputs, parts * rank]."""
@@ -69,14 +70,17 @@ class Lora(nn.Module):
 
     def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield each part's name, with views of its A and its B."""
-        for (name, rows), a in zip(self.rows.items(), self.a.detach().split(self.rank), strict=True):
-            yield name, a, self.b.detach()[rows]
+        for (name, slices), a in zip(self.slices.items(), self.a.detach().split(self.rank), strict=True):
+            yield name, a, self.b.detach()[slices]
 
 
 def inject_lora(network: Network, spec: LoraSpec | None) -> None:
-    """Give each targeted projection a zeroed `Lora`, in place of any that it has. None removes them all."""
+    """Give each targeted projection a new `Lora`, in place of any that it has. None removes them all.
+
+    The new weights are zero, and cannot learn until `initialise_lora` or a stored adapter has filled them.
+    """
     for projection, parts in projections(network):
-        adapted = {name: rows for name, rows in parts.items() if spec and spec.adapts(name)}
+        adapted = {name: slices for name, slices in parts.items() if spec and spec.adapts(name)}
         projection.lora = Lora(projection, adapted, spec) if spec and adapted else None
 
 
@@ -102,20 +106,20 @@ def merge_lora(network: Network) -> None:
 
 
 def projections(network: Network) -> Iterator[tuple[Projection, dict[str, slice]]]:
-    """Yield each projection, with the checkpoint name and the output rows of each of its parts."""
+    """Yield each projection, with the checkpoint name and the slice of its outputs of each part."""
     for index, layer in enumerate(network.layers):
         for module in list(layer.modules()):
             if isinstance(module, Projection):
-                start, rows = 0, {}
+                start, slices = 0, {}
                 for part, size in module.parts.items():
-                    rows[f"{network.layer_name(index)}.{part}"] = slice(start, start + size)
+                    slices[f"{network.layer_name(index)}.{part}"] = slice(start, start + size)
                     start += size
-                yield module, rows
+                yield module, slices
 
 
 def adaptable(network: Network) -> list[str]:
     """Return the checkpoint names of all the parts that LoRA can adapt."""
-    return [name for _, rows in projections(network) for name in rows]
+    return [name for _, slices in projections(network) for name in slices]
 
 
 def lora_modules(module: nn.Module) -> list[Lora]:

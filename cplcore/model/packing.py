@@ -9,7 +9,8 @@ prefix, so a prompt is computed once, however many answers follow it:
                                  +- worst answer
 
 A row attends only to its ancestors (`cpl_kernels.tree_attention`), and its position is its depth. So every answer
-gets the log-probabilities that it would get alone. `cpl_kernels.pack_sequences` builds the tree.
+gets the log-probabilities that it would get alone. `cpl_kernels.pack_sequences` builds the tree: see
+kernels/cpl_kernels/attention/tree.py.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,12 +55,14 @@ class PackedBatch:
     """Completions as the tensors that one forward pass needs.
 
     Answers that begin alike ask for the same token after the same row, so each such prediction is made once. The head
-    scores `targets` after `rows`, and `prediction_indices` [completions, longest answer] hands the results back out.
+    scores `targets` after `rows`, and `prediction_indices` [completions, longest answer] maps each answer's token to
+    its prediction.
     """
 
     def __init__(self, completions: Sequence[Completion], device: torch.device) -> None:
         rows = np.concatenate(self._lay_out(completions, device))
         targets = np.concatenate([completion.answer for completion in completions])
+        # Each (row, target) is encoded as one int64, so that np.unique can merge equal ones.
         predictions, prediction_of_token = np.unique(rows << 32 | targets, return_inverse=True)
         self.rows, self.targets = to_device(predictions >> 32, device), to_device(predictions & 0xFFFFFFFF, device)
 

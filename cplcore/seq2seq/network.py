@@ -162,7 +162,9 @@ class EncoderDecoder(Network):
         for projection, _ in projections(self):
             per_row = passes * projection.weight.numel()
             if isinstance(lora := projection.lora, Lora):
-                per_row += 3 * (lora.a.numel() + lora.rank * sum(part.stop - part.start for part in lora.rows.values()))
+                per_row += 3 * (
+                    lora.a.numel() + lora.rank * sum(part.stop - part.start for part in lora.slices.values())
+                )
             rows = batch.decoder_inputs if projection in target_modules else batch.encoder_inputs
             products += per_row * len(rows.tokens)
         for stack, scores in ((config.encoder, batch.encoder_scores), (config.decoder, batch.decoder_scores)):

@@ -32,8 +32,8 @@ def train_loop(
     settings, ranks, device = trainer.settings, trainer.ranks, trainer.device
     checkpoints = Checkpoints(out, trainer) if out else None
     state = checkpoints.restore() if checkpoints else TrainState()
-    batches = islice(endless_steps(plan.groups, plan.batch_size, settings.seed), state.step, plan.steps)
-    steps = map(trainer.prepare, batches, count(state.step + 1))
+    step_groups = islice(endless_steps(plan.groups, plan.batch_size, settings.seed), state.step, plan.steps)
+    steps = map(trainer.prepare, step_groups, count(state.step + 1))
     step_log = StepLog(out, state.step, plan.steps, settings.tensorboard, ranks.is_main, wandb)
     profile_folder = out / "profile" if out and settings.profile and ranks.is_main else None
     step_numbers = profiled(range(state.step + 1, plan.steps + 1), profile_folder, device)
@@ -52,7 +52,7 @@ def train_loop(
             stops = out and not is_last and any(ranks.gather(bool(signals)))
             saves = stops or (out and settings.save_every and number % settings.save_every == 0)
             validates = validate and (number % settings.valid_every == 0 or is_last)
-            needs_weights = saves or validates or is_last  # as this very step leaves them
+            needs_weights = saves or validates or is_last  # so the queue must be drained first
             while len(queue) > (0 if needs_weights else STEPS_AHEAD.get(device.type, 0)):
                 oldest = queue.popleft()
                 state.step, metrics = oldest.step.number, trainer.finish(oldest)

@@ -12,7 +12,7 @@ class Replicated:
     """Each rank has the whole model. One all-reduce a step sums a buffer with all the gradients and statistics."""
 
     in_lockstep = False  # whether all ranks must run the same number of passes
-    loss_scale = 1.0
+    gradient_scale = 1.0
 
     def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics_size: int) -> None:
         self.packed_pass, self.ranks = packed_pass, ranks
@@ -51,7 +51,7 @@ class Sharded:
         packed_pass.to_empty(device=ranks.device)
         self.packed_pass, self.ranks = packed_pass, ranks
         self.parameters = list(packed_pass.parameters())
-        self.loss_scale = float(ranks.size)  # FSDP averages over ranks, and our losses are meant to add up
+        self.gradient_scale = float(ranks.size)  # FSDP averages over ranks, and our losses are meant to add up
 
     def zero_grad(self) -> None:
         for weight in self.parameters:

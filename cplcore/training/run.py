@@ -32,7 +32,7 @@ from cplcore.training.parallel import DataParallel, Replicated, Sharded
 from cplcore.training.plan import lora_spec, make_plan, with_run_defaults
 from cplcore.training.results import TrainedWeights
 from cplcore.training.schedule import Plan
-from cplcore.training.trainer import Trainer, reduced_size
+from cplcore.training.trainer import Trainer, all_reduce_length
 from cplcore.training.validation import TranslatedValidation, translated_validation, validate_step
 
 # These may be moved or renamed between the parts of a run: it is their contents that are compared.
@@ -106,7 +106,7 @@ def build_trainer(model: Model, settings: TrainSettings, custom_loss: PairLoss |
             inject_lora(network, lora_spec(model, settings))
             initialise_lora(network, settings.seed)
         packed_pass = PackedPass(network, settings.label_smoothing)
-        parallel = Replicated(packed_pass, model.ranks, reduced_size(model.ranks.size))
+        parallel = Replicated(packed_pass, model.ranks, all_reduce_length(model.ranks.size))
     else:
         checkpoint = model.open_weights()
         checkpoint.unload()

@@ -1,6 +1,7 @@
 """One optimizer step: its micro-batches, their loss, and the update.
 
-The host queues all of a step, the update included, without waiting for the device.
+A step's data is a list of `Group`s (see `examples.py`). A group is one sentence's examples, which share prompts and so
+stay in one forward pass. The host queues all of a step, the update included, without waiting for the device.
 """
 
 import math
@@ -123,7 +124,7 @@ class MicroBatch:
     def _pair_statistics(self, logprobs: Tensor) -> list[Tensor]:
         """Return the last four `STATISTICS` of each pair, from its two answers' log-probabilities [2, pairs]."""
         rewards = logprobs if self.reference is None else logprobs - self.reference[self.indices]
-        if LOSSES[self.objective.settings.loss].length_normalised:
+        if LOSSES[self.objective.settings.loss].margin_per_token:
             rewards = rewards / self.lengths
         margin = self.beta * (rewards[0] - rewards[1])
         return [(margin > _TIE).float(), margin, *logprobs]
@@ -146,7 +147,7 @@ class QueuedStep:
     done: DeviceEvent
 
 
-def reduced_size(world_size: int) -> int:
+def all_reduce_length(world_size: int) -> int:
     """Count the numbers that a step sums over the ranks: the statistics, tokens, FLOPs, and each rank's memory."""
     return _TOTALS_SIZE + 2 + world_size
 
@@ -164,8 +165,8 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(
             parallel.parameters, settings.lr, (0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
         )
-        # As under a GradScaler, the fused update does nothing while this is 1. Nothing sets it back, so that a step
-        # that was queued behind a failed one changes no weight either.
+        # As under a GradScaler, the fused update does nothing while this is 1. Once set, it stays, so a step that
+        # was queued behind a failed one changes no weight either.
         self._found_inf = self.optimizer.found_inf = torch.zeros((), device=self.device)  # type: ignore[attr-defined]
         self.ranks.all_reduce_sum(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
         memory = footprint(self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
@@ -196,11 +197,11 @@ class Trainer:
                     if not is_filler:
                         totals += statistics
                     if loss.requires_grad:
-                        (loss * (0.0 if is_filler else self.parallel.loss_scale)).backward()
+                        (loss * (0.0 if is_filler else self.parallel.gradient_scale)).backward()
         return totals.flatten()
 
     def _usage(self, step: Step) -> Tensor:
-        """Return this rank's tokens, teraflops and peak memory, laid out to be summed over the ranks."""
+        """Return this rank's tokens, FLOPs / 1e12 and peak memory, laid out to be summed over the ranks."""
         tokens = sum(batch.packed.size for batch in step.batches)
         flops = sum(self.network.useful_flops(batch.packed) for batch in step.batches)
         memory = [0] * self.ranks.size

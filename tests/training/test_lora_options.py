@@ -30,7 +30,7 @@ def launch_with_masks(trainer, step):
         for lora in lora_modules(model):
             is_scored = lora in lora_modules(model.layers[-1]) and lora is not model.layers[-1].qkv.lora
             x = lora.a.new_empty(scored if is_scored else tokens, lora.a.shape[1])
-            passes[-1] |= zip(lora.rows, draw_masks(x, len(lora.rows), *lora.dropout).cpu(), strict=True)
+            passes[-1] |= zip(lora.slices, draw_masks(x, len(lora.slices), *lora.dropout).cpu(), strict=True)
 
     with trainer.packed_pass.register_forward_pre_hook(note):
         return trainer.finish(trainer.launch(step, lr=0.0)), passes
