@@ -280,6 +280,7 @@ class Translator:
     """
 
     def __init__(self, model: StrPath, adapter: StrPath | None = None, **options: Any) -> None:
+        from cplcore.decoding.generator import Generator
         from cplcore.model.model import Model
 
         settings = TranslatorSettings.checked(options | {"model": os.fspath(model)})
@@ -288,6 +289,7 @@ class Translator:
         if not self._model.prompting.prompt_file:
             self._model.prompter.direction()  # so that missing languages show now
         self._model.check_kernels()
+        self._generator = Generator(self._model, self._settings, beams=settings.beams)
 
     def translate(
         self, sentences: Iterable[str], *, condition: Condition | None = None, split_sentences: bool = False
@@ -315,5 +317,7 @@ class Translator:
         segments = (Segment(str(number), src, None) for number, document in enumerate(documents) for src in document)
         corpus = Corpus(place_in_documents(segments), CorpusFiles())
         settings = self._settings.model_copy(update={"condition": condition, "split_sentences": split_sentences})
-        texts = iter(translate_corpus(model, corpus, settings, Journal(None, model.ranks, shown=False)))
+        texts = iter(
+            translate_corpus(model, corpus, settings, Journal(None, model.ranks, shown=False), self._generator)
+        )
         return [[next(texts) for _ in document] for document in documents]

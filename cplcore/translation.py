@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cplcore.corpus.corpus import Corpus
 from cplcore.corpus.prose import Prose, as_running_text, is_text_file
+from cplcore.decoding.generator import Generator
 from cplcore.evaluation.reranking import (
     generator_for,
     load_qe_metric,
@@ -24,21 +25,30 @@ from cplcore.settings import TranslateSettings
 _DESCRIPTOR_FOLDERS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
 
-def translate_corpus(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
-    """Return a translation of each segment, or with `split_sentences`, of each piece of prose."""
+def translate_corpus(
+    model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal, generator: Generator | None = None
+) -> list[str]:
+    """Return a translation of each segment, or with `split_sentences`, of each piece of prose.
+
+    A caller that keeps one `generator` for many calls never tries a failed CUDA graph again.
+    """
     settings = settings.with_defaults(model.prompting.languages)
     if not settings.split_sentences:
-        return _translate_sentences(model, corpus, settings, journal)
+        return _translate_sentences(model, corpus, settings, journal, generator)
     direction = model.prompting.direction
     prose = Prose(as_running_text(corpus, direction) if is_text_file(corpus) else corpus, direction)
-    return prose.joined(_translate_sentences(model, corpus.with_sentences(prose.sentences), settings, journal))
+    sentences = corpus.with_sentences(prose.sentences)
+    return prose.joined(_translate_sentences(model, sentences, settings, journal, generator))
 
 
-def _translate_sentences(model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal) -> list[str]:
+def _translate_sentences(
+    model: Model, corpus: Corpus, settings: TranslateSettings, journal: Journal, generator: Generator | None
+) -> list[str]:
     """Translate under one condition, or under both to keep the better."""
     if not corpus:
         return []
-    generator, conditions = generator_for(model, settings, corpus), usable_conditions(model, corpus, settings)
+    generator = generator or generator_for(model, settings, corpus)
+    conditions = usable_conditions(model, corpus, settings)
     qe_metric = load_qe_metric(settings, model.ranks, corpus) if settings.rerank == "qe" else None
     model.check_kernels()
     outputs = generator.translate(corpus, conditions if settings.rerank else conditions[-1:], journal)

@@ -129,7 +129,7 @@ class XmlParser(ABC, Generic[_Item]):
 
     def __iter__(self) -> Iterator[_Item]:
         path, encoding = self.path, self._encoding
-        chunks = _sgml_as_xml(read_lines(path, encoding)) if self._is_sgml else read_chunks(path, 2**18, encoding)
+        chunks = _sgml_as_xml(read_lines(path, encoding)) if self._is_sgml else read_chunks(path, encoding)
         for index, chunk in enumerate(_without_forbidden_characters(chunks, path)):
             if index == 0 and chunk.lstrip().startswith("<?"):  # XML allows nothing before its declaration
                 chunk = chunk.lstrip()

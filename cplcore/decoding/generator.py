@@ -18,7 +18,7 @@ from cplcore.method import Condition
 from cplcore.model.model import Model
 from cplcore.prompts.tokens import Prompt
 from cplcore.runtime.cache import evictable
-from cplcore.runtime.devices import has_room, usable_gpu_bytes
+from cplcore.runtime.devices import free_bytes, has_room
 from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
@@ -80,9 +80,7 @@ def expected_tokens(tasks: Sequence[Task], indices: Sequence[int]) -> list[float
 
 
 def default_cache_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _CPU_CACHE_BYTES
-    return int(_GPU_CACHE_SHARE * (usable_gpu_bytes(device) - torch.cuda.memory_allocated(device)))
+    return int(_GPU_CACHE_SHARE * free_bytes(device)) if device.type == "cuda" else _CPU_CACHE_BYTES
 
 
 def _warn_of_cut_offs(translations: Iterable[list[Translation]]) -> None:

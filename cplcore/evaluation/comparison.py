@@ -200,10 +200,6 @@ def differences_json(entries: Sequence[Entry], by_direction: Mapping[str, Sequen
     return differences
 
 
-def all_pairs_json(entries: Sequence[Entry]) -> JsonDict:
-    return {a.name: {b.name: a.compare(b) for b in entries if b is not a} for a in entries}
-
-
 # ---- Gains segment by segment ----
 
 

@@ -20,7 +20,7 @@ from cplcore import __version__
 from cplcore.evaluation import comparison, tables
 from cplcore.evaluation.comparison import MAIN_CONDITIONS, Entry, JsonDict, SegmentGains, finite
 from cplcore.evaluation.formats import Table, as_csv, as_latex, as_markdown, as_text
-from cplcore.evaluation.results import Evaluation
+from cplcore.evaluation.results import DETAILS_FILE, Evaluation
 from cplcore.evaluation.tables import Published, with_seed_columns
 from cplcore.runtime.errors import log
 from cplcore.runtime.files import json_document
@@ -69,11 +69,12 @@ class Report:
             if entry.length_warning:
                 log.warning("%s", entry.length_warning)
 
+        paired = entries if background.all_pairs else []
         sections = {
             "systems": {entry.name: entry.scores for entry in entries},
             "directions": {name: {entry.name: entry.scores for entry in group} for name, group in by_direction.items()},
             "differences": comparison.differences_json(entries, by_direction),
-            "pairs": comparison.all_pairs_json(entries) if background.all_pairs else None,
+            "pairs": {a.name: {b.name: a.compare(b) for b in paired if b is not a} for a in paired},
             "checks": {entry.name: entry.checks for entry in entries},
             "counts": {entry.name: entry.output.counts for entry in entries},
             "bins": {pair.entry.name: comparison.bins_json(pair) for pair in self._gains},
@@ -144,7 +145,7 @@ class Report:
 def write_report(evaluation: Evaluation, label: str, folder: RunFolder, settings: dict[str, Any]) -> Report:
     """End `cpl eval`: write the evaluation, its report and the run's record."""
     report = Report({label: evaluation}, [label] if evaluation.of_files else [], standalone=True)
-    folder.write(evaluation.files())
+    folder.write([(DETAILS_FILE, [evaluation.model_dump_json()])])
     folder.write(report.files())
     folder.save_record(settings)
     return report

@@ -4,7 +4,7 @@ Stored evaluations are combined in three ways: as the directions of one system, 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +39,6 @@ class Output(BaseModel):
 class Accuracy(BaseModel):
     """The accuracy on one part of a contrastive set."""
 
-    model_config = Estimate.model_config
-
     test_set: str
     part: str
     items: int
@@ -74,9 +72,6 @@ class Evaluation(BaseModel):
 
         outputs = {key: out.model_copy(update={"scores": narrowed(out.scores)}) for key, out in self.outputs.items()}
         return self.model_copy(update={"directions": [name], "outputs": outputs, "cxmi": narrowed(self.cxmi)})
-
-    def files(self) -> Iterator[tuple[str, Iterable[str]]]:
-        yield DETAILS_FILE, [self.model_dump_json()]
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":

@@ -206,7 +206,7 @@ def differences_table(differences: JsonDict, lower_is_better: set[str]) -> Table
 
 
 def detail_tables(scores: JsonDict, grid: Grid, note: str) -> list[Table]:
-    """Return those of the remaining tables that have anything to show. `grid` and `note` are those of the scores."""
+    """Return the remaining tables, which may be empty. `grid` and `note` are those of the scores."""
     reranked_systems = {system for system, condition in grid if condition not in MAIN_CONDITIONS}
     reranked = {labels: cells for labels, cells in grid.items() if labels[0] in reranked_systems}
     counts: Grid = {
@@ -214,14 +214,13 @@ def detail_tables(scores: JsonDict, grid: Grid, note: str) -> list[Table]:
     }
     has_seeds = any(cell.runs > 1 for cells in grid.values() for cell in cells.values())
     seeds_note = "Of a system's several seeds, this is the first." if has_seeds else ""
-    tables = [
+    return [
         _grid_table("Reranking", ["system", "output"], reranked, note),
         _bins_table(scores.get("bins", {}), seeds_note),
         _grid_table("Counts of segments", ["output"], counts, seeds_note),
         _cxmi_table(scores.get("cxmi", {})),
         _contrastive_table(scores.get("contrastive", {})),
     ]
-    return [table for table in tables if table.rows]
 
 
 def _bins_table(by_output: JsonDict, seeds_note: str) -> Table:

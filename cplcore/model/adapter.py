@@ -158,9 +158,7 @@ def read_adapter(name: str, empty_network: Network) -> Adapter:
     config, path = _read_peft_config(folder), folder / ADAPTER_WEIGHTS_FILE
     if not path.is_file():
         raise UserError(f"{folder}: no {ADAPTER_WEIGHTS_FILE}; pickled weights (adapter_model.bin) are not read")
-    file = open_tensors(path)
-    # Copies, since the file is mapped, and may be overwritten.
-    tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    tensors = {key: view.clone() for key, view in open_tensors(path).items()}  # the file may be overwritten
     targets = frozenset(key.removeprefix(_PEFT_PREFIX).partition(".lora_")[0] for key in text_part(tensors))
     dropout = config.get("lora_dropout") or 0.0
     spec = LoraSpec(config["r"], config["lora_alpha"], bool(config.get("use_rslora")), targets, dropout)

@@ -8,9 +8,8 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,20 +50,20 @@ def start_interpreter(backend: str, device: torch.device) -> None:
         log.info("running the Triton kernels in the interpreter, which is slow")
 
 
-def _zeros(workload: Workload, device: torch.device, *shape: int, trained: bool = False) -> Tensor:
-    return torch.zeros(shape, dtype=workload.dtype, device=device, requires_grad=trained)
-
-
 def _trial_calls(workload: Workload, device: torch.device) -> dict[str, Callable[[], object]]:
-    """Return a call on one row for each kernel that every model uses. It builds the kernel and runs its self-check."""
-    zeros, softcap = partial(_zeros, workload, device), workload.config.final_logit_softcapping
+    """Return a call on one row for each kernel that the model uses. It builds the kernel and runs its self-check."""
+
+    def zeros(*shape: int, trained: bool = False) -> Tensor:
+        return torch.zeros(shape, dtype=workload.dtype, device=device, requires_grad=trained)
+
+    config, softcap = workload.config, workload.config.final_logit_softcapping
     index, matrix = zeros(1).long(), zeros(1, 1).float()
     vector, lora = matrix[0], LoraWeights(matrix, matrix, matrix[None])
-    return {
+    calls: dict[str, Callable[[], object]] = {
         "lora": lambda: layers.lora_linear(zeros(1, 1), zeros(1, 1), None, lora, "triton"),
         "head": lambda: linear_logprobs(
             zeros(1, 8),
-            zeros(workload.config.vocab_size, 8),
+            zeros(config.vocab_size, 8),
             index,
             softcap=softcap,
             label_smoothing=workload.label_smoothing,
@@ -76,13 +75,11 @@ def _trial_calls(workload: Workload, device: torch.device) -> dict[str, Callable
         ],
         "sampler": lambda: block_weights(zeros(1, 1), matrix, 1, 1.0, "triton", softcap),
     }
+    if not isinstance(config, DecoderConfig):
+        return calls
 
-
-def _decoder_trial_calls(workload: Workload, device: torch.device) -> dict[str, Callable[[], object]]:
-    """Return such a call for each kernel of a decoder-only model's layers."""
-    config, zeros = cast(DecoderConfig, workload.config), partial(_zeros, workload, device)
     heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    x, index, eps = zeros(1, config.hidden_size), zeros(1).long(), config.rms_norm_eps
+    x, eps = zeros(1, config.hidden_size), config.rms_norm_eps
     norm_weight = zeros(config.hidden_size, trained=workload.trains_base)
     qk_weight = zeros(head_dim, trained=workload.trains_base) if config.qk_norm else None
     qkv, angles = zeros(1, heads + 2 * kv_heads, head_dim), zeros(1, 1, head_dim)
@@ -95,7 +92,7 @@ def _decoder_trial_calls(workload: Workload, device: torch.device) -> dict[str, 
         a, b, part_scales = (zeros(*shape).float() for shape in ((8, inputs), (outputs, 8), (outputs, 1, 1)))
         return LoraProjection(zeros(outputs, inputs), None, LoraWeights(a, b, part_scales))
 
-    return {
+    return calls | {
         "attention": lambda: [
             tree_attention(q, k, v, pack_sequences([[0]], device), **options, backend="triton")
             for options in by_window.values()
@@ -125,14 +122,6 @@ def _missing_build_tools() -> str | None:
     return None
 
 
-def _still_works(device: torch.device) -> bool:
-    """After a stray memory access, CUDA fails every later call in the process, PyTorch's too."""
-    try:
-        return torch.ones((), device=device).item() == 1
-    except RuntimeError:
-        return False
-
-
 def describe_failure(name: str, error: Exception, device: torch.device) -> str:
     """Return the error as one line. Raise instead if PyTorch could not take over: the GPU is full, or has crashed."""
     message = " ".join(f"{type(error).__name__}: {error}".split())
@@ -140,7 +129,9 @@ def describe_failure(name: str, error: Exception, device: torch.device) -> str:
         message = f"{message[:200]} ... {message[-200:]}"
     if isinstance(error, torch.OutOfMemoryError):
         raise UserError(f"the GPU is too full even to check the {name}; is another job on it? {message}") from None
-    if not _still_works(device):
+    try:  # after a stray memory access, CUDA fails every later call in the process, PyTorch's too
+        torch.ones((), device=device).item()
+    except RuntimeError:
         raise UserError(f"the {name} crashed the GPU; pass --backend torch. {message}") from None
     return message
 
@@ -148,8 +139,6 @@ def describe_failure(name: str, error: Exception, device: torch.device) -> str:
 def _try_kernels(workload: Workload, device: torch.device, names: list[str]) -> dict[str, str]:
     """Run the named kernels in Triton, and return the cause of each failure."""
     failures, calls = {}, _trial_calls(workload, device)
-    if set(names) - calls.keys():
-        calls |= _decoder_trial_calls(workload, device)
     for name in names:
         try:
             calls[name]()

@@ -57,17 +57,18 @@ def stored_files(folder: Path, weights_file: str) -> list[Path]:
 class Checkpoint:
     """A decoder-only model's checkpoint. `seq2seq.checkpoint` overrides how each part is read."""
 
+    config_class: Any = DecoderConfig
     network_class: type[Network] = Decoder
 
     def __init__(self, name: str, revision: str | None, folder: Path) -> None:
         self.name, self.revision, self.folder = name, revision, folder
         self._config_hashes = self._hash_config_files()
-        self.config, self.metadata = self._read_config(), AdapterMetadata.read(folder)
+        self.config, self.metadata = self.config_class.read(folder), AdapterMetadata.read(folder)
         self._tokenizers: dict[tuple[bool, ChatFiles], ModelTokenizer] = {}
         self.network: Network | None = None  # the weights on the device
-        # `stored_config` fills these: each weights file's stamp, and each tensor's file and its name there.
+        # `stored_config` fills these: each weights file's stamp, and views of the mapped tensors.
         self._stamps: dict[Path, tuple[int, ...]] = {}
-        self._locations: dict[str, tuple[Any, str]] = {}
+        self._tensors: dict[str, Tensor] = {}
 
     # ---- The config and the tokenizer ----
 
@@ -78,9 +79,6 @@ class Checkpoint:
         """Check, before more is read from the folder, that it still has the config and tokenizer that were read."""
         if changed := self._config_hashes ^ self._hash_config_files():
             raise UserError(f"{self.folder / min(changed)[0]} has changed since the model was opened; open it again")
-
-    def _read_config(self) -> Any:
-        return DecoderConfig.read(self.folder)
 
     def _read_tokenizer(self, use_template: bool, adapter_files: ChatFiles) -> ModelTokenizer:
         return ChatTokenizer(self.folder, use_template, adapter_files)
@@ -115,8 +113,7 @@ class Checkpoint:
                 self._download_weights()
             paths = self._weight_files()
             self._stamps = {path: file_stamp(path) for path in filter(Path.is_file, paths)}
-            files = map(self._open_file, paths)
-            self._locations = text_part({key: (file, key) for file in files for key in file.keys()})  # noqa: SIM118
+            self._tensors = text_part({key: view for path in paths for key, view in self._open_file(path).items()})
             config = self._config_as_stored()
             self._require_tensors_fit(config)
         return config
@@ -138,7 +135,7 @@ class Checkpoint:
             raise UserError(f"{self.folder}: no {WEIGHTS_FILE} or {INDEX_FILE}; pickled weights are not read")
         return paths
 
-    def _open_file(self, path: Path) -> Any:
+    def _open_file(self, path: Path) -> dict[str, Tensor]:
         return open_tensors(path)
 
     def _config_as_stored(self) -> Any:
@@ -149,12 +146,12 @@ class Checkpoint:
         return key == HEAD or key.endswith(".inv_freq")
 
     def _require_tensors_fit(self, config: NetworkConfig) -> None:
-        unused = {key for key in self._locations if not self._may_go_unused(key)}
+        unused = {key for key in self._tensors if not self._may_go_unused(key)}
         for weight, parts in self.network_class.empty(config).checkpoint_layout():
             for key, rows in parts.items():
-                if key not in self._locations:
+                if key not in self._tensors:
                     raise UserError(f"{self.folder}: the checkpoint lacks {key}")
-                found, expected = self._shape(key), [rows, *weight.shape[1:]]
+                found, expected = list(self._tensors[key].shape), [rows, *weight.shape[1:]]
                 if found != expected:
                     raise UserError(f"{self.folder}: {key} has shape {found}, but config.json implies {expected}")
                 unused.discard(key)
@@ -168,22 +165,13 @@ class Checkpoint:
             if stamp != old_stamp and stamp[:2] == old_stamp[:2]:  # the same device and inode
                 raise UserError(f"{path} has changed since the model was opened; open it again")
 
-    def _slice(self, key: str) -> Any:
-        self._require_weights_unchanged()
-        file, stored_key = self._locations[key]
-        return file.get_slice(stored_key)
-
     def _tensor(self, key: str) -> Tensor:
         self._require_weights_unchanged()
-        file, stored_key = self._locations[key]
-        return file.get_tensor(stored_key)
-
-    def _shape(self, key: str) -> list[int]:
-        return self._slice(key).get_shape()
+        return self._tensors[key]
 
     def _differ(self, *keys: str) -> bool:
         """Tell whether both of two tensors are stored, with different values."""
-        if not self._locations.keys() >= set(keys):
+        if not self._tensors.keys() >= set(keys):
             return False
         first, second = map(self._tensor, keys)
         blocks = zip(first.split(_COMPARED_ROWS), second.split(_COMPARED_ROWS), strict=True)
@@ -227,10 +215,10 @@ class Checkpoint:
         """A hash of a few rows from all over each matrix."""
         hasher = hashlib.sha256()
         for key in self._used_keys:
-            tensor, (length, *width) = self._slice(key), self._shape(key)
-            rows = [(length - 1) * number // (_SAMPLED_ROWS - 1) for number in range(_SAMPLED_ROWS)]
-            values = torch.cat([tensor[row : row + 1] for row in rows]) if width else tensor[:]
-            hasher.update(f"{key}:{length}".encode() + values.float().numpy().tobytes())
+            tensor = self._tensor(key)
+            rows = [(len(tensor) - 1) * number // (_SAMPLED_ROWS - 1) for number in range(_SAMPLED_ROWS)]
+            values = tensor[rows] if tensor.ndim > 1 else tensor
+            hasher.update(f"{key}:{len(tensor)}".encode() + values.float().numpy().tobytes())
         return hasher.hexdigest()[:16]
 
     def _is_projection(self, key: str) -> bool:
@@ -241,7 +229,7 @@ class Checkpoint:
         """A hash of the first row of each projection, by which an adapter knows its base model."""
         hasher = hashlib.sha256()
         for key in filter(self._is_projection, self._used_keys):
-            hasher.update(self._slice(key)[:1].bfloat16().float().numpy().tobytes())
+            hasher.update(self._tensor(key)[:1].bfloat16().float().numpy().tobytes())
         return hasher.hexdigest()[:16]
 
     # ---- The weights on the device ----
@@ -264,8 +252,7 @@ class Checkpoint:
 
     def base_network(self, device: torch.device, dtype: torch.dtype) -> Network:
         """Return the one network that the checkpoint keeps on the device, with no adapter."""
-        if self.network and (self.network.head.device, self.network.head.dtype) != (device, dtype):
-            self.unload()
+        self.unload_unless_on(device, dtype)
         self.network = self.network or self.new_network(device, dtype)
         inject_lora(self.network, None)
         self.network.inference_adapter = None
@@ -281,6 +268,10 @@ class Checkpoint:
         self.network = None
         gc.collect()
         torch.cuda.empty_cache()  # does nothing unless CUDA is in use
+
+    def unload_unless_on(self, device: torch.device, dtype: torch.dtype) -> None:
+        if self.network and (self.network.head.device, self.network.head.dtype) != (device, dtype):
+            self.unload()
 
     def evict_unless_fits(self, needed_bytes: float) -> None:
         if self.network and not has_room(self.network.head.device, needed_bytes):

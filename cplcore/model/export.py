@@ -24,7 +24,7 @@ from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_folder import RunFolder
 from cplcore.runtime.text import read_json_object
-from cplcore.settings import Direction, PromptSettings
+from cplcore.settings import PromptSettings
 
 # ---- A checkpoint ----
 
@@ -35,7 +35,7 @@ def write_checkpoint(
     tokenizer: ModelTokenizer,
     dtype: torch.dtype,
     ranks: Ranks,
-    metadata: AdapterMetadata | None = None,
+    metadata: AdapterMetadata,
 ) -> None:
     """Write a checkpoint that transformers 4 and 5 load, with the config that lies beside the tokenizer's files.
 
@@ -56,9 +56,8 @@ def write_checkpoint(
             write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
         config = network.config.exported(read_json_object(tokenizer.folder / "config.json"))
         write_json(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), dtype_name(dtype)))
-        tokenizer.write_files(folder, metadata.direction if metadata else Direction())
-        if metadata:
-            metadata.write(folder)
+        tokenizer.write_files(folder, metadata.direction)
+        metadata.write(folder)
 
     ranks.on_main(write_small_files)
 

@@ -51,9 +51,9 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
 def _shared_checkpoint(name: str, revision: str | None) -> Checkpoint:
     """Return a checkpoint that a recipe's next stage takes over, and whose weights make room for a metric's."""
     files = sorted(filter(Path.is_file, Path(name).iterdir())) if Path(name).is_dir() else []
-    key = name, revision, list(map(file_stamp, files))  # a hub's snapshot never changes
+    key = Path(name).resolve(), revision, list(map(file_stamp, files))  # a hub's snapshot never changes
     checkpoint = cached("checkpoint", key, partial(open_checkpoint, name, revision), Checkpoint.unload)
-    evictable[checkpoint] = None
+    checkpoint.name, evictable[checkpoint] = name, None  # as this stage spells it
     return checkpoint
 
 
@@ -87,6 +87,7 @@ class Model:
         if settings.compile and not self.config.can_compile:
             raise UserError(f"--compile is only for decoder-only models, and {settings.model} is none")
         self.dtype = pick_dtype(settings.dtype, device)
+        self.checkpoint.unload_unless_on(device, self.dtype)  # now, before a metric or a full fine-tune needs the room
         self.kernels = Kernels.all_on(settings.backend)
         self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=self.ranks))
         self._training_network: Network | None = None

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from cplcore.runtime.errors import UserError
@@ -16,12 +16,13 @@ SHARD_BYTES = 4 * 2**30
 SAFETENSORS_METADATA = {"format": "pt"}
 
 
-def open_tensors(path: Path) -> Any:
+def open_tensors(path: Path) -> dict[str, Tensor]:
+    """Return views of the mapped file, not copies."""
     if not path.is_file():
         raise UserError(f"{path}: no such file")
     refuse_lfs_pointers([path])
     try:
-        return safe_open(path, framework="pt")
+        return load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path}: not a whole safetensors file: {error}") from None
 

@@ -211,12 +211,7 @@ def rank_by_metric(
         if all(record.has_scores(key, required | _consensus_pool(record, consensus)) for record in records):
             return (record.ranked_by(key) for record in records)
         log.info("%s lacks %s scores with these settings; computing them", records.source, key)
-    return _rescore(records, choice, consensus, settings, folder)
 
-
-def _rescore(
-    records: Records[CandidateSet], choice: MetricChoice, consensus: bool, settings: MetricModels, folder: RunFolder
-) -> list[CandidateSet] | Records[CandidateSet]:
     rows = [Segment(r.doc or None, r.src, r.ref, direction=Direction(r.src_lang, r.tgt_lang)) for r in records]
     if not rows:
         return records

@@ -33,12 +33,12 @@ _REJECTED = ("rejected", "rejected_messages", "rejected_response")
 _PAIR_KEYS = (*_CHOSEN, *_REJECTED, "chosen_prompt", "rejected_prompt", "x_win", "y_win")
 
 
-def read_pairs(path: Path | InMemory, prompter: Prompter | None = None, files: CorpusFiles | None = None) -> list[Pair]:
-    """Return a file's pairs. A row's keys show its format. Only ALMA-R's rows, which have no prompts, need a prompter.
+def read_pairs(path: Path | InMemory, prompter: Prompter, files: CorpusFiles) -> list[Pair]:
+    """Return a file's pairs. A row's keys show its format. Only ALMA-R's rows, which have no prompts, use the prompter.
 
     The languages in `files` select among the rows that name theirs.
     """
-    reader = _Reader(path, prompter, files or CorpusFiles())
+    reader = _Reader(path, prompter, files)
     pairs = [pair for where, row in read_json_rows(path) for pair in reader.read_row(row, where)]
     reader.directions.require_some()
     reader.directions.report()
@@ -61,7 +61,7 @@ class _Annotations(Record):
 class _Reader:
     """Turns a file's rows into pairs, and counts the rows and keys that it leaves out."""
 
-    def __init__(self, path: Path | InMemory, prompter: Prompter | None, files: CorpusFiles) -> None:
+    def __init__(self, path: Path | InMemory, prompter: Prompter, files: CorpusFiles) -> None:
         self.prompter, self.files = prompter, files
         self.directions = DirectionFilter(path, files.direction, files.both_directions)
         self.dropped: Counter[str] = Counter()
@@ -130,7 +130,6 @@ class _Reader:
         """Return the directions that an ALMA-R row and the options allow, as the row and as the user spell them."""
         if not isinstance(both := row["language_pair"], str) or not (codes := language_pair(both)):
             raise UserError(f"{where}: 'language_pair' must be two languages, as in de-en")
-        assert self.prompter
         wanted = self.files.direction.or_else(self.prompter.settings.direction)
         allowed = dict.fromkeys([wanted, wanted.reverse] if self.files.both_directions else [wanted])
         directions = []
@@ -150,7 +149,6 @@ class _Reader:
                 raise UserError(f"{where}: the key {key!r} is missing, or of the wrong type")
             return value
 
-        assert self.prompter
         src, tgt = map(str, codes)
         gpt4, alma = f"gpt4_{tgt}", f"alma_{tgt}"
         if row.get("Delta") and (delta := field("Delta", int | float)):
@@ -216,27 +214,21 @@ def _mark_cross_best(authors_pairs: list[Pair]) -> None:
 # ---- Files joined by `cat`, in which one `doc` and `index` name several sentences ----
 
 
-class _SentencePrompts:
-    """The prompts that one sentence has shown under each kind of pair."""
-
-    def __init__(self) -> None:
-        self.by_kind: dict[str, set[Prompt]] = {}
-
-    def add(self, pair: Pair) -> bool:
-        """Note the pair's prompts, and return whether they fit those seen so far."""
-        prompts = {pair.chosen_prompt, pair.rejected_prompt}
-        agrees = self.by_kind.setdefault(pair.kind, prompts) == prompts
-        return agrees and len(prompts.union(*self.by_kind.values())) <= len(CONDITIONS)
+def _add_prompts(by_kind: dict[str, set[Prompt]], pair: Pair) -> bool:
+    """Add the pair's prompts to those of one sentence, and return whether they fit the earlier ones."""
+    prompts = {pair.chosen_prompt, pair.rejected_prompt}
+    agrees = by_kind.setdefault(pair.kind, prompts) == prompts
+    return agrees and len(prompts.union(*by_kind.values())) <= len(CONDITIONS)
 
 
 def _runs(pairs: list[Pair]) -> list[list[Pair]]:
     """Split the pairs into runs of neighbours that can belong to one sentence."""
     runs: list[list[Pair]] = []
-    name, sentence = None, _SentencePrompts()
+    name, by_kind = None, dict[str, set[Prompt]]()
     for pair in pairs:
-        if (pair.doc, pair.index) != name or not sentence.add(pair):
-            name, sentence = (pair.doc, pair.index), _SentencePrompts()
-            sentence.add(pair)
+        if (pair.doc, pair.index) != name or not _add_prompts(by_kind, pair):
+            name, by_kind = (pair.doc, pair.index), {}
+            _add_prompts(by_kind, pair)
             runs.append([])
         runs[-1].append(pair)
     return runs
@@ -244,12 +236,12 @@ def _runs(pairs: list[Pair]) -> list[list[Pair]]:
 
 def _is_joined(runs: list[list[Pair]]) -> bool:
     """Return whether a name comes back with other prompts or with a kind that it had. Shuffling causes neither."""
-    sentences = defaultdict[tuple[str, int], _SentencePrompts](_SentencePrompts)
+    sentences = defaultdict[tuple[str, int], dict[str, set[Prompt]]](dict)
     for run in runs:
-        sentence = sentences[run[0].doc, run[0].index]
+        by_kind = sentences[run[0].doc, run[0].index]
         # The authors' files may have several cross-worst pairs for a sentence.
-        repeats = any(pair.kind in sentence.by_kind and pair.kind != "cross-worst" for pair in run)
-        if repeats or not all(map(sentence.add, run)):
+        repeats = any(pair.kind in by_kind and pair.kind != "cross-worst" for pair in run)
+        if repeats or not all(_add_prompts(by_kind, pair) for pair in run):
             return True
     return False
 

@@ -119,6 +119,7 @@ class ChatTokenizer(ModelTokenizer):
         addition, self._answer, after = self.chat_template.answer_frame()
         self.template = with_addition(self.chat_template.text, addition)  # gives other programs our prompts
         self.takes_languages = takes_languages(self.template)
+        self.extends_generation_prompt = bool(addition)
         self._addition = self._mark_controls(addition)
         self._before_answer = "a" + generation_prompt + self._addition
         self._after_answer = self._turn_ending = ""  # the template's text before its end-of-turn token, and through it
@@ -147,10 +148,6 @@ class ChatTokenizer(ModelTokenizer):
         spacing = self._original.encode("a  b").ids  # for what tokenizer_config.json says about word marks
         framing = [self._begin_of_text, self._end_of_text, self.end_of_turn, sorted(self.stop_ids)]
         return digest([files, added, spacing, self.template, self._named_tokens, framing])[:16]
-
-    @property
-    def extends_generation_prompt(self) -> bool:
-        return bool(self._addition)
 
     # ---- Control tokens ----
 

@@ -54,14 +54,6 @@ class Frame(NamedTuple):
     end: str  # holds the generation prompt, unless the last turn is an answer
 
 
-class AnswerFrame(NamedTuple):
-    """What follows the generation prompt when the template renders a conversation with its answer."""
-
-    addition: str  # belongs to the prompt, such as an empty thinking block
-    placeholder: Placeholder  # white space before the answer belongs to the answer
-    end: str
-
-
 def takes_languages(template: str) -> bool:
     """Tell whether a template, like TranslateGemma's, words the request itself from a text and two language codes."""
     return bool(_LANGUAGE_KEY.search(template)) and "<start_of_turn>" in template
@@ -158,7 +150,11 @@ class ChatTemplate(NamedTuple):
             raise UserError(f"{self.folder}: the chat template takes language codes, but not as TranslateGemma's does")
         return placeholders[0].before.removeprefix(plain.before)
 
-    def answer_frame(self) -> AnswerFrame:
+    def answer_frame(self) -> tuple[str, Placeholder, str]:
+        """Return what follows the generation prompt: an addition to it, the answer's placeholder, and the end.
+
+        An empty thinking block is such an addition. White space before the answer belongs to the answer.
+        """
         generation_prompt = self.frames(("user",))[0].end
         answered, padded = self.frames(("user", "assistant"), ("", "\n"))
         gap, placeholder, end = "", Placeholder("", 0), ""
@@ -173,6 +169,6 @@ class ChatTemplate(NamedTuple):
         # A thinking block that the template leaves open is closed, since the answer follows at once.
         if thought := _OPEN_THOUGHT.search(generation_prompt + gap):
             bracket, name, space = thought.groups()
-            return AnswerFrame(gap + f"\n\n{bracket}/{name}\n\n".removeprefix(space), placeholder, end)
+            return gap + f"\n\n{bracket}/{name}\n\n".removeprefix(space), placeholder, end
         addition = gap.rstrip(" ") if gap.strip() else ""
-        return AnswerFrame(addition, placeholder._replace(before=gap.removeprefix(addition)), end)
+        return addition, placeholder._replace(before=gap.removeprefix(addition)), end

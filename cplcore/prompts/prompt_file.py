@@ -9,10 +9,10 @@ from pathlib import Path
 from string import Formatter
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
-from cplcore.runtime.errors import UserError, did_you_mean, first_problem
-from cplcore.runtime.text import read_toml
+from cplcore.runtime.errors import UserError, did_you_mean
+from cplcore.runtime.text import read_toml, validated
 
 LANGUAGE_FIELDS = {"src_lang", "tgt_lang", "src_code", "tgt_code"}
 BUILT_IN_FIELDS = {"src", "context", "unit", *LANGUAGE_FIELDS}  # any other is a column of the row
@@ -82,7 +82,4 @@ def read_prompt_file(path: Path) -> Wording:
         if key not in Wording.model_fields:
             hint = did_you_mean(key, Wording.model_fields) or f"; the keys are {', '.join(Wording.model_fields)}"
             raise UserError(f"{path}: unknown key {key!r}{hint}")
-    try:
-        return Wording.model_validate(table)
-    except ValidationError as error:
-        raise UserError(f"{path}: {first_problem(error)}") from None
+    return validated(Wording, table, str(path))

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from itertools import islice, product
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
@@ -263,14 +263,11 @@ class TemplatePrompter(Prompter):
     def __init__(self, settings: PromptSettings, tokenizer: "ChatTokenizer") -> None:
         super().__init__(settings, tokenizer)
         self._chat_template = tokenizer.chat_template
-        self._requests: dict[Direction, str] = {}
+        self._request = cache(self._find_request)
 
     def prompt(self, sentence: Sentence, condition: Condition, variant: int = 0) -> str:
         source_name = self.language_names(sentence.direction)["src_lang"]
-        direction = self.direction(sentence.direction)
-        if direction not in self._requests:
-            self._requests[direction] = self._find_request(*map(str, direction))
-        request = self._requests[direction] + sentence.src.strip()
+        request = self._request(*self.direction(sentence.direction)) + sentence.src.strip()
         # The template has no place for context, so that goes before its request.
         return request if condition == "sent" else f"[{source_name}]:{self._context_field(sentence)}\n{request}"
 

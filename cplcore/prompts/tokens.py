@@ -37,6 +37,7 @@ class ModelTokenizer(ABC):
     known_ids: NDArray[np.int64]
     unknown_id: int | None
     was_misread = False  # whether earlier releases read it differently, so that their runs have other tokens
+    extends_generation_prompt = False  # whether we add to the template's, as we do to close a thinking block
     forced_tokens = 0  # how many of a prompt's last tokens transformers generates, and so counts in a beam's length
     _encoder: Tokenizer  # finds no control token in a user's text
     _model_ids: Tokens  # the model's id for each of `_encoder`'s
@@ -72,11 +73,6 @@ class ModelTokenizer(ABC):
     def positions(self, prompt: Tokens, answer_length: int) -> int:
         """Count the positions that a model needs for a prompt and its answer."""
         return len(prompt) + answer_length
-
-    @property
-    def extends_generation_prompt(self) -> bool:
-        """Whether we add to the template's generation prompt, as we do to close a thinking block."""
-        return False
 
     def encode_texts(self, texts: Sequence[str]) -> list[Tokens]:
         return [

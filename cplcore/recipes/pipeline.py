@@ -2,7 +2,6 @@
 
 import os
 from collections import deque
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ from cplcore.settings import Direction, Languages, MetricSettings, ModelFiles, M
 def run(options: RunOptions) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("start `cpl run` without torchrun: it launches its workers on all GPUs itself")
-    with closing(Workers(options.ranks)) as workers:  # before the checks, so that the tokenizer they read stays cached
+    with Workers(options.ranks) as workers:  # before the checks, so that the tokenizer they read stays cached
         _run_recipe(options, workers)
 
 
@@ -55,7 +54,7 @@ def _run_recipe(options: RunOptions, workers: Workers) -> None:
     note = recipe.top["note"].value.strip() if "note" in recipe.top else ""
     with open_folder(options, "run", Ranks()) as folder:
         folder.claim(REPORT_FILES if systems else ())
-        with closing(workers):  # they must end before the lock is released
+        with workers:  # they must end before the lock is released
             for number, stage in enumerate(stages, 1):
                 _run_stage(stage, f"[{number}/{len(stages)}] {stage.label}", options.out, workers)
         if systems:
@@ -68,7 +67,6 @@ def _run_recipe(options: RunOptions, workers: Workers) -> None:
 
 
 def _statuses(stages: list[Stage]) -> dict[Path, str]:
-    """Return each stage's status, by its folder."""
     statuses: dict[Path, str] = {}
     for stage in stages:
         waits = any(statuses[stage.folder.parent / name] != "finished" for name in stage.needs)

@@ -49,9 +49,6 @@ class Stage:
     label: str = ""  # its folder, relative to the run's
     combination: _Combination = field(default_factory=dict)  # only in a repeated stage
 
-    def __post_init__(self) -> None:
-        self.label = self.label or self.name
-
     def options(self, **replaced: Any) -> Any:
         return SUBCOMMANDS[self.command].options.checked(self.values | replaced | {"out": self.folder})
 
@@ -197,7 +194,7 @@ def _read_copies(name: str, recipe: RecipeFile, earlier: _Copies, out: Path) -> 
             copy = "-".join([name, *(re.sub(r"[^\w.+-]+", "_", label) for label in _labels(combination, axes))])
             system = _system_name(table.get("system", Assignment(name, where, out)), combination, axes)
             stage = Stage(copy, command, out.absolute() / copy, system, bool(given.get("baseline")))
-            stage.combination = combination
+            stage.label, stage.combination = copy, combination
             _set_options(stage, settings, recipe, earlier, f"{where}, as {copy}" if combination else where)
             copies.append(stage)
     return copies

@@ -95,15 +95,13 @@ class _WorkerSpec(NamedTuple):
     only_for_stage: str = ""  # one with a custom metric, whose modules may keep any state or memory
 
 
-class Workers:
+class Workers(ExitStack):
     """Runs each stage in processes that suit it, and keeps them and their models for the next, until `close`."""
 
     def __init__(self, ranks: int | None) -> None:
-        self.ranks, self._cleanup = ranks, ExitStack()
+        super().__init__()
+        self.ranks = ranks
         self._start(_WorkerSpec())
-
-    def close(self) -> None:
-        self._cleanup.close()
 
     def run(self, stage: Stage, values: dict[str, Any], output: StageLog) -> None:
         if stage.command in _PARALLEL_COMMANDS:
@@ -126,7 +124,7 @@ class Workers:
         self.close()
         self._spec = spec
         self._processes = None if spec == _WorkerSpec() else _WorkerProcesses(spec)
-        self._cleanup.enter_context(closing(self._processes) if self._processes else caching())
+        self.enter_context(closing(self._processes) if self._processes else caching())
 
 
 class _WorkerProcesses:

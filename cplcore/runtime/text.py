@@ -145,10 +145,10 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             raise _encoding_error(path, encoding, error, number) from None
 
 
-def read_chunks(path: Path, size: int = 2**16, encoding: str | None = None) -> Iterator[str]:
+def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     with _open_text(path, encoding) as file:
         try:
-            yield from iter(partial(file.read, size), "")
+            yield from iter(partial(file.read, 2**18), "")
         except UnicodeError as error:
             # Only a pass by lines knows the line at fault, and it raises the error that names it.
             raise _encoding_error(path, encoding, error, sum(1 for _ in read_lines(path, encoding))) from None

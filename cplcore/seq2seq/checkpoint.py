@@ -5,7 +5,6 @@ import zipfile
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,34 +28,23 @@ _UNUSED_SUFFIXES = (
 )
 
 
-class _PickledTensors(dict[str, Tensor]):
-    """A pytorch_model.bin, with the methods of a safetensors file. PyTorch's `weights_only` runs none of its code.
-
-    NLLB, M2M-100 and mT5 are published in no other form.
-    """
-
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise UserError(f"{path}: no such file")
-        refuse_lfs_pointers([path])
-        try:
-            super().__init__(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-        except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError, LookupError):
-            raise UserError(f"{path}: it is cut off, or holds something other than named tensors") from None
-        if not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in self.items()):
-            raise UserError(f"{path}: it holds something other than named tensors")
-
-    def get_tensor(self, key: str) -> Tensor:
-        return self[key].detach()
-
-    get_slice = get_tensor
+def _open_pickled(path: Path) -> dict[str, Tensor]:
+    """Open a pytorch_model.bin, the only form of NLLB, M2M-100 and mT5. `weights_only` runs none of its code."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file")
+    refuse_lfs_pointers([path])
+    try:
+        stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError, LookupError):
+        raise UserError(f"{path}: it is cut off, or holds something other than named tensors") from None
+    if not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in stored.items()):
+        raise UserError(f"{path}: it holds something other than named tensors")
+    return {name: tensor.detach() for name, tensor in stored.items()}
 
 
 class Seq2SeqCheckpoint(Checkpoint):
+    config_class = EncoderDecoderConfig
     network_class = EncoderDecoder
-
-    def _read_config(self) -> EncoderDecoderConfig:
-        return EncoderDecoderConfig.read(self.folder)
 
     @cached_property
     def _only_tokenizer(self) -> Seq2SeqTokenizer:
@@ -80,8 +68,8 @@ class Seq2SeqCheckpoint(Checkpoint):
             raise UserError(f"{self.folder}: no {WEIGHTS_FILE} or {PICKLED_FILE}, and no index of either's shards")
         return paths
 
-    def _open_file(self, path: Path) -> Any:
-        return super()._open_file(path) if path.suffix == ".safetensors" else _PickledTensors(path)
+    def _open_file(self, path: Path) -> dict[str, Tensor]:
+        return super()._open_file(path) if path.suffix == ".safetensors" else _open_pickled(path)
 
     def _config_as_stored(self) -> EncoderDecoderConfig:
         config = self.config
@@ -90,15 +78,15 @@ class Seq2SeqCheckpoint(Checkpoint):
         self._tied_names = [names["decoder"]] if config.own_source_embedding else list(names.values())
         if config.tie_word_embeddings:
             self._tied_names.append(HEAD)
-        if stored := next((name for name in self._tied_names if name in self._locations), None):
-            self._locations[self._tied_names[0]] = self._locations[stored]
+        if stored := next((name for name in self._tied_names if name in self._tensors), None):
+            self._tensors[self._tied_names[0]] = self._tensors[stored]
         for name in self._tied_names[1:]:
             if name != HEAD and self._differ(self._tied_names[0], name):
                 raise UserError(f"{self.folder}: {name} differs from {stored}, but config.json says that they are one")
         return replace(
             config,
             tie_word_embeddings=config.tie_word_embeddings and not self._differ(self._tied_names[0], HEAD),
-            has_head_bias=HEAD_BIAS in self._locations and bool(self._tensor(HEAD_BIAS).any()),
+            has_head_bias=HEAD_BIAS in self._tensors and bool(self._tensor(HEAD_BIAS).any()),
         )
 
     def _may_go_unused(self, key: str) -> bool:
@@ -106,7 +94,3 @@ class Seq2SeqCheckpoint(Checkpoint):
 
     def _is_projection(self, key: str) -> bool:
         return key.endswith((".fc2.weight", ".wo.weight", ".out_proj.weight", ".o.weight"))
-
-    def _shape(self, key: str) -> list[int]:
-        part = self._slice(key)
-        return list(part.shape) if isinstance(part, Tensor) else part.get_shape()

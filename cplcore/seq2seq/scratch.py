@@ -141,6 +141,7 @@ def write_untrained(folder: Path, sentences: Sequence[Sentence], settings: Scrat
     names = direction_names(sentence.direction for sentence in sentences)
     is_multilingual = len(set(names.values())) > 1
     tags = _language_tags(names) if is_multilingual else []
+    metadata = AdapterMetadata({} if is_multilingual else next(iter(names)).languages)
     texts = list(dict.fromkeys(text for sentence in sentences for text in (sentence.src, sentence.ref) if text))
     with TemporaryDirectory() as temporary, torch.random.fork_rng([]):
         vocab_size = _write_vocabulary(Path(temporary), texts, tags, settings.vocab_size)
@@ -150,6 +151,5 @@ def write_untrained(folder: Path, sentences: Sequence[Sentence], settings: Scrat
             network = EncoderDecoder.empty(checkpoint.config).to_empty(device="cpu")
         torch.manual_seed(settings.seed)
         _initialise_weights(network)
-        write_checkpoint(folder, network, checkpoint.tokenizer(False), torch.float32, Ranks("cpu"))
-    AdapterMetadata({} if is_multilingual else next(iter(names)).languages).write(folder)
+        write_checkpoint(folder, network, checkpoint.tokenizer(False), torch.float32, Ranks("cpu"), metadata)
     return {"pieces": vocab_size, "parameters": sum(weight.numel() for weight in network.parameters())}

@@ -11,6 +11,7 @@ import pytest
 from cplcore.corpus.formats import read_json_rows
 from cplcore.preference.pairs import read_pairs
 from cplcore.runtime.errors import UserError
+from cplcore.settings import CorpusFiles
 from tests.corpus.corpus_files import (
     CASES,
     DOCUMENTS,
@@ -59,8 +60,8 @@ def test_preference_pairs_from_parquet_are_those_from_jsonl(tmp_path):
         {"prompt": turn("user", src), "chosen": turn("assistant", ref), "rejected": turn("assistant", "no")}
         for _, src, ref in ROWS
     ]
-    pairs = read_pairs(write_parquet(tmp_path / "p.parquet", rows))
-    assert len(pairs) == len(ROWS) and pairs == read_pairs(write_jsonl(tmp_path / "p.jsonl", rows))
+    pairs = read_pairs(write_parquet(tmp_path / "p.parquet", rows), None, CorpusFiles())
+    assert len(pairs) == len(ROWS) and pairs == read_pairs(write_jsonl(tmp_path / "p.jsonl", rows), None, CorpusFiles())
 
 
 def test_a_table_is_refused_by_name_where_json_is_expected(tmp_path):

@@ -81,6 +81,14 @@ def test_a_graph_that_fails_is_dropped_with_a_warning_and_a_record(cpl, tiny, tm
         assert (tmp_path / "out" / name).read_text() == (tmp_path / "eager" / name).read_text()
 
 
+def test_a_translator_tries_a_failed_graph_only_once(tiny, monkeypatch, caplog):
+    start = Engine.__post_init__
+    monkeypatch.setattr(Engine, "__post_init__", lambda engine: start(engine) or setattr(engine, "capture", refused))
+    translator = cplcore.Translator(tiny(), src_lang="en", tgt_lang="fr", max_new_tokens=5, device="cpu")
+    assert translator.translate(["Hello."]) == translator.translate(["Hello."])
+    assert caplog.text.count("decoding cannot use CUDA") == 1
+
+
 @INTERPRETED
 def test_a_graph_that_fails_is_an_error_under_backend_triton(tiny):
     engine = make_generator(tiny(), backend="triton").engine()

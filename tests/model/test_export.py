@@ -206,7 +206,7 @@ def test_weights_that_are_not_finite_are_never_saved(tiny, tmp_path, value):
     network, spec = decoder_of(tiny()), LoraSpec(2, 4)
     network.norm.weight.data[-1] = value
     with pytest.raises(cplcore.UserError, match=r"model\.norm\.weight is not all finite"):
-        write_checkpoint(tmp_path, network, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"))
+        write_checkpoint(tmp_path, network, ChatTokenizer(tiny()), torch.float32, Ranks("cpu"), AdapterMetadata({}))
     inject_lora(network, spec)
     initialise_lora(network, 0)
     with pytest.raises(cplcore.UserError, match="--lora-alpha"):

@@ -58,8 +58,11 @@ def test_the_next_stage_takes_over_the_network_without_the_merged_adapter(tiny, 
 def test_a_stage_in_another_dtype_or_on_changed_files_frees_the_network_and_reads_anew(folder):
     with caching():
         first = weakref.ref(stage_model(folder).inference_network())
-        second = weakref.ref(stage_model(folder, dtype="bfloat16").inference_network())
-        assert first() is None and second().head.dtype == torch.bfloat16
+        assert stage_model(f"{folder}/").inference_network() is first()
+        model = stage_model(folder, dtype="bfloat16")
+        assert first() is None
+        second = weakref.ref(model.inference_network())
+        assert second().head.dtype == torch.bfloat16
         overwrite_tensors(folder / "model.safetensors", lambda _, tensor: -tensor)
         third = stage_model(folder, dtype="bfloat16").inference_network()
         assert second() is None

@@ -9,10 +9,14 @@ from cplcore.preference.pairs import read_pairs
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.prompter import Prompter
 from cplcore.runtime.errors import UserError
-from cplcore.settings import PromptSettings
+from cplcore.settings import CorpusFiles, PromptSettings
 from tests.support.commands import read_jsonl, shared, write_jsonl
 from tests.support.oracle import Oracle, example_pairs
 from tests.support.preference import said
+
+
+def pairs_in(path):
+    return read_pairs(path, None, CorpusFiles())  # rows with prompts use no prompter
 
 
 def in_parts(*turns):
@@ -55,7 +59,7 @@ def test_pairs_that_share_a_prompt_are_one_sentence(tmp_path, layout, as_array):
     path = write_jsonl(tmp_path / "p.json", map(LAYOUTS[layout], "aba"))
     if as_array:
         path.write_text(json.dumps(read_jsonl(path), indent=2))
-    pairs = read_pairs(path)
+    pairs = pairs_in(path)
     expected = [(prompt, prompt, "good", "bad", "sent") for prompt in "aba"]
     assert [(p.chosen_prompt, p.rejected_prompt, p.chosen, p.rejected, p.kind) for p in pairs] == expected
     first, second, third = ((pair.doc, pair.index) for pair in pairs)
@@ -84,12 +88,12 @@ MESSAGES = [said(*turn) for turn in TURNS]
     ],
 )
 def test_every_part_of_the_prompt_is_in_it_once(tmp_path, row):
-    (pair,) = read_pairs(write_jsonl(tmp_path / "p.jsonl", [row]))
+    (pair,) = pairs_in(write_jsonl(tmp_path / "p.jsonl", [row]))
     assert (pair.chosen_prompt, pair.rejected_prompt, pair.chosen, pair.rejected) == (TURNS, TURNS, "good", "bad")
 
 
 def test_an_input_that_is_a_word_of_the_instruction_is_still_added(tmp_path):
-    (pair,) = read_pairs(write_jsonl(tmp_path / "p.jsonl", [{"prompt": TASK, "input": "German"} | ANSWERS]))
+    (pair,) = pairs_in(write_jsonl(tmp_path / "p.jsonl", [{"prompt": TASK, "input": "German"} | ANSWERS]))
     assert pair.chosen_prompt == f"{TASK}\nGerman"
 
 
@@ -127,7 +131,7 @@ def test_the_authors_rows_give_our_pairs_in_any_order(tmp_path):
         }
         for p in ours
     ]
-    assert read_pairs(write_jsonl(tmp_path / "theirs", theirs)) == read_pairs(write_jsonl(tmp_path / "ours", ours))
+    assert pairs_in(write_jsonl(tmp_path / "theirs", theirs)) == pairs_in(write_jsonl(tmp_path / "ours", ours))
 
 
 def triplet(scores, **changes):
@@ -145,7 +149,8 @@ def test_alma_rs_triplets_give_the_best_against_the_worst(tiny, tmp_path):
     path = write_jsonl(tmp_path / "p.jsonl", rows)
 
     def read(src_lang, tgt_lang):
-        return read_pairs(path, Prompter(PromptSettings(src_lang=src_lang, tgt_lang=tgt_lang), ChatTokenizer(tiny())))
+        prompter = Prompter(PromptSettings(src_lang=src_lang, tgt_lang=tgt_lang), ChatTokenizer(tiny()))
+        return read_pairs(path, prompter, CorpusFiles())
 
     pairs = read("eng", "German")
     assert [(p.chosen, p.rejected, p.chosen_score) for p in pairs] == [
@@ -162,8 +167,8 @@ def test_alma_rs_triplets_give_the_best_against_the_worst(tiny, tmp_path):
 
 
 def test_public_preference_files():
-    assert len(read_pairs(shared("cpl-wmt22/pairs.jsonl"))) == 1388
-    pairs = read_pairs(shared("llamafactory/v1_dpo_demo.jsonl"))
+    assert len(pairs_in(shared("cpl-wmt22/pairs.jsonl"))) == 1388
+    pairs = pairs_in(shared("llamafactory/v1_dpo_demo.jsonl"))
     assert [[turn.role for turn in pair.chosen_prompt] for pair in pairs] == [["system", "user"]] * 10
 
 
@@ -192,4 +197,4 @@ def test_public_preference_files():
 )
 def test_a_bad_row_is_named(tmp_path, row, cause):
     with pytest.raises(UserError, match=f"p.jsonl:2: .*{cause}"):
-        read_pairs(write_jsonl(tmp_path / "p.jsonl", [LAYOUTS["strings"]("p"), row]))
+        pairs_in(write_jsonl(tmp_path / "p.jsonl", [LAYOUTS["strings"]("p"), row]))

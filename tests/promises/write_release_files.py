@@ -1,6 +1,6 @@
-"""Writes the files that the promises' tests open, with a checkout of the latest release:
+"""Writes the files that the promises' tests open, in a checkout of a release:
 
-    cd RELEASE && python PATH/TO/write_release_files.py NEW_FOLDER
+    python tests/promises/write_release_files.py NEW_FOLDER
 
 The result is committed under the release's name, and never written again. Its texts are the demo's, model-written.
 """
@@ -9,6 +9,7 @@ import inspect
 import itertools
 import json
 import os
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -97,8 +98,8 @@ def flags():
 
 
 def write_models():
-    from tests.model.encoder_decoder.translators import write_translator
-    from tests.tiny_models import DEMO, write_tiny_model
+    from tests.support.tiny_models import DEMO, write_tiny_model
+    from tests.support.translators import write_translator
 
     Path("corpus.jsonl").write_text("".join(DEMO["sft"].read_text().splitlines(keepends=True)[:4]))
     write_tiny_model(Path("model"), "qwen3", hidden_size=16, intermediate_size=16, head_dim=4)
@@ -120,8 +121,9 @@ def interrupted(verb):
 
     launch, keep, results = Trainer.launch, Journal._keep, itertools.count(1)
 
-    def signalled(trainer, step, stop_requested):
-        return launch(trainer, step, True)
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return launch(*arguments)
 
     def keep_then_stop(*arguments):
         keep(*arguments)
@@ -148,7 +150,7 @@ def write_all(folder):
         with interrupted(command.split()[0]):
             assert main([*command.split(), "--out", f"{name}-half"]) > 128
     # This one has written its translations, and fails in its metric.
-    with patch("cplcore.evaluation.scorecard.Scorecard.score_all", side_effect=KeyboardInterrupt):
+    with patch("cplcore.evaluation.scoring.Scorecard.score_all", side_effect=KeyboardInterrupt):
         assert main([*COMMANDS["eval"].split(), "--out", "eval-unscored"]) > 128
     assert main(["export", "--model", "model", "--adapter", "sft/adapter", "--out", "export"]) == 0
     split = "--sft-sentences 1 --preference-docs 0 --test-docs 0 --out split"
@@ -157,5 +159,5 @@ def write_all(folder):
 
 if __name__ == "__main__":
     sys.path[:0] = [os.getcwd(), os.path.join(os.getcwd(), "kernels")]
-    with patch("cplcore.evaluation.report.report.render_page", return_value="Left out for its size."):
+    with patch("cplcore.evaluation.report.Report._render_page", return_value="Left out for its size."):
         write_all(Path(sys.argv[1]))

@@ -1,5 +1,5 @@
 
-// One output against another: the verdicts, which page_data.py worked out, and the sentences.
+// One output against another: the verdicts, which report.py worked out, and the sentences.
 const FIRST_CARDS = 2;
 const MORE_CARDS = 10;
 const CONTEXT_SEGMENTS = 2;

@@ -5,9 +5,10 @@ A multimodal Gemma 3 is loaded as its text model alone.
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter
+from torch import Tensor
 
 from cplcore.model.families.keys import attention_biases, or_defaults, require_values, sliding_windows
 from cplcore.model.rope import read_rope
@@ -53,7 +54,6 @@ def gemma3_fields(raw: dict[str, Any]) -> dict[str, Any]:
 
 # ---- The text model of a multimodal Gemma 3 ----
 
-_Value = TypeVar("_Value")
 _IMAGE_PARTS = r"(.*\.)?(vision_tower|multi_modal_projector)\..*"
 # Releases of transformers differ in whether `model.` stands before `language_model.`, after it, or both.
 _TEXT_MODEL = re.compile(r"^(base_model\.model\.)?(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
@@ -73,7 +73,7 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
     return raw["text_config"] | outer | {"model_type": "gemma3_text", "architectures": names or ["Gemma3ForCausalLM"]}
 
 
-def text_part(by_name: Mapping[str, _Value]) -> dict[str, _Value]:
+def text_part(by_name: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return a checkpoint's or an adapter's text tensors, under the names that the text model would have alone."""
     return {
         _TEXT_MODEL.sub(lambda match: (match[1] or "") + (match[2] or "model."), name): value
@@ -83,8 +83,8 @@ def text_part(by_name: Mapping[str, _Value]) -> dict[str, _Value]:
 
 
 def as_multimodal_adapter(
-    config: dict[str, Any], tensors: dict[str, _Value]
-) -> tuple[dict[str, Any], dict[str, _Value]]:
+    config: dict[str, Any], tensors: dict[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return PEFT's config and tensors for the whole model. Its image encoder also has a `q_proj`, to exclude."""
 
     def renamed(name: str) -> str:
