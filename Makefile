@@ -64,6 +64,7 @@ test-simulated: dev
 test-all: test peers .venv/triton-3.6 $(if $(PTXSIM),test-simulated)
 	$(PYTEST) -m 'slow and not peers $(UNSIMULATED)'
 	.venv-peers/bin/python -m pytest -m peers tests/peers
+	.venv-peers/bin/python -m pytest tests/kernels/attention/test_shared_prompts.py
 
 lint: dev
 	$(BIN)/ruff check .

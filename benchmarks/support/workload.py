@@ -1,6 +1,7 @@
 """The preference pairs that the benchmarks train on: generated or read, and the choice of one typical step."""
 
 import argparse
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -83,9 +84,9 @@ def _with_pairs(group: Group, pairs: list[Example]) -> Group:
     return replace(group, completions=completions, examples=pairs, tokens=packed_tokens(completions))
 
 
-def intra_pairs(groups: list[Group]) -> list[Group]:
+def intra_pairs(groups: list[Group], conditions: Container[str] = CONDITIONS) -> list[Group]:
     """Keep the pairs whose two answers have one prompt, which is all that TRL can express."""
-    kept = [(group, [pair for pair in group.examples if pair.kind in CONDITIONS]) for group in groups]
+    kept = [(group, [pair for pair in group.examples if pair.kind in conditions]) for group in groups]
     return [_with_pairs(group, pairs) for group, pairs in kept if pairs]
 
 

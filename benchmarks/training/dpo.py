@@ -3,18 +3,14 @@
 python -m benchmarks.training.dpo
 """
 
-import math
-import tempfile
-import time
 from functools import partial
 from itertools import islice, product
 from statistics import median
-from typing import Any
 
-import torch
 from tabulate import tabulate
 
 from benchmarks.support import harness, models, steps, workload
+from benchmarks.support.trl_trainers import run_dpo
 from cplcore.model.decoder import Decoder
 from cplcore.runtime.ranks import Ranks
 from cplcore.training.checkpoints import reference_logprobs
@@ -35,59 +31,6 @@ def our_epoch(model: Decoder, groups: list[Group], step_size: int) -> float:
     return harness.seconds(epoch, trainer.device)
 
 
-def run_trl(
-    model: Any, groups: list[Group], batch_size: int, step_size: int, **options: Any
-) -> tuple[float, list[float]]:
-    """Train with TRL. Return the seconds, without those of setting the trainer up, and each step's loss."""
-    from datasets import Dataset
-    from transformers import PrinterCallback
-    from trl import DPOConfig, DPOTrainer
-
-    seconds = 0.0
-
-    def timed(work: Any, *arguments: Any) -> Any:
-        nonlocal seconds
-        started, result = time.perf_counter(), work(*arguments)
-        seconds += time.perf_counter() - started
-        return result
-
-    class OnOurTokens(DPOTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-            return dataset
-
-        def _precompute_ref_logps(self, *arguments: Any) -> Any:
-            return timed(super()._precompute_ref_logps, *arguments)
-
-    rows = [
-        {
-            "prompt_ids": chosen.prompt.tolist(),
-            "chosen_ids": chosen.answer.tolist(),
-            "rejected_ids": rejected.answer.tolist(),
-        }
-        for chosen, rejected in steps.completion_pairs(groups)
-    ]
-    defaults = {
-        "num_train_epochs": 1,
-        "learning_rate": 0.0,
-        "lr_scheduler_type": "constant",
-        "beta": steps.BETA,
-        "bf16": model.dtype == torch.bfloat16,
-        "use_cpu": model.device.type == "cpu",
-        "max_length": None,
-        "per_device_train_batch_size": batch_size,
-        "gradient_accumulation_steps": math.ceil(step_size / batch_size),
-    }
-    quiet = {"report_to": [], "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
-    with tempfile.TemporaryDirectory() as folder:
-        config = DPOConfig(folder, gradient_checkpointing=False, **defaults | quiet | options)
-        trainer = OnOurTokens(
-            model, args=config, train_dataset=Dataset.from_list(rows), processing_class=steps.unused_tokenizer()
-        )
-        trainer.remove_callback(PrinterCallback)
-        timed(trainer.train)
-    return seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line]
-
-
 def main() -> None:
     device, parser = harness.default_device(), harness.make_parser(__doc__, "runs/benchmarks/dpo.json")
     models.add_argument(parser)
@@ -105,7 +48,8 @@ def main() -> None:
 
     def trl_epoch(batch_size: int, precompute: bool, data: list[Group] = groups) -> float:
         peer = steps.as_peft(model, raw_config)
-        return run_trl(peer, data, batch_size, arguments.batch_size, precompute_ref_log_probs=precompute)[0]
+        pairs = steps.completion_pairs(data)
+        return run_dpo(peer, pairs, batch_size, arguments.batch_size, precompute_ref_log_probs=precompute).seconds
 
     our_epoch(model, groups[:1], 1)  # the warm-ups
     trl_epoch(1, False, groups[:1])

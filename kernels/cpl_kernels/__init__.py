@@ -8,7 +8,8 @@ Each operation has a folder, which imports `_common/` and no other. Every such f
 """
 
 from .attention import pack_sequences, tree_attention
+from .attention.shared_prompts import share_prompts
 from .logprobs import gather_logprobs, linear_logprobs
 from .preference import preference_loss
 
-__all__ = ["gather_logprobs", "linear_logprobs", "pack_sequences", "preference_loss", "tree_attention"]
+__all__ = ["gather_logprobs", "linear_logprobs", "pack_sequences", "preference_loss", "share_prompts", "tree_attention"]

@@ -5,7 +5,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from benchmarks.support.steps import trl_step
+from benchmarks.support.steps import completion_pairs, trl_step
+from benchmarks.support.trl_trainers import run_dpo
 from benchmarks.training import __main__ as training
 from benchmarks.training import dpo
 from cplcore.prompts.chat import ChatTokenizer
@@ -37,7 +38,7 @@ def train(cpl, tiny, tmp_path):
 def test_dpo_follows_trls_run_from_the_same_adapter(train):
     ours, peer, groups = train(loss="dpo", epochs=3, lr=0.01, warmup=0, schedule="linear")
     options = {"num_train_epochs": 3, "learning_rate": 0.01, "lr_scheduler_type": "linear"}
-    _, theirs = dpo.run_trl(peer, groups, 1, len(PAIRS), **options)
+    theirs = run_dpo(peer, completion_pairs(groups), 1, len(PAIRS), **options).losses
     assert ours == pytest.approx(theirs, rel=1e-4) and ours[2] < 0.95 * ours[0]
 
 

@@ -42,7 +42,7 @@ from .tree import Tree, count_rows, pack_sequences, send
 __all__ = ["Tree", "count_rows", "pack_sequences", "send", "tree_attention"]
 
 ATTENTION = Kernel("attention", reference, reference.check_attention)
-_MAX_HEAD_DIM = 256  # beyond it, no tile fits a GPU's registers
+MAX_HEAD_DIM = 256  # beyond it, no tile fits a GPU's registers
 
 
 def tree_attention(
@@ -61,7 +61,7 @@ def tree_attention(
     Along each sequence's path this equals causal attention on that sequence alone.
 
     Args:
-        q: [N, heads, D] in float32, bfloat16 or float16, with D at most 256.
+        q: [N, heads, D] in float32, bfloat16 or float16, with D at most 256 unless `backend` is "torch".
         k: [N, kv_heads, D]. Each key head serves `heads / kv_heads` adjacent query heads.
         v: [N, kv_heads, D]. All three have one type, unless autocast is on.
         tree: From `pack_sequences`, on the same device.
@@ -81,8 +81,8 @@ def tree_attention(
         )
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}")
-    if q.shape[2] > _MAX_HEAD_DIM:
-        raise ValueError(f"the head size must be at most {_MAX_HEAD_DIM}, not {q.shape[2]}")
+    if q.shape[2] > MAX_HEAD_DIM and backend != "torch":
+        raise ValueError(f'the head size must be at most {MAX_HEAD_DIM}, not {q.shape[2]}, unless backend is "torch"')
     if not isinstance(tree, Tree):
         raise TypeError(f"tree must come from pack_sequences, not be a {type(tree).__name__}")
     require_tensor("tree", tree.tokens, (torch.int64,), q.shape[:1], q.device)
