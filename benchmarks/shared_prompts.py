@@ -33,7 +33,9 @@ def dpo_job(pairs: list[CompletionPair]) -> Job:
 def grpo_job(pairs: list[CompletionPair], vocab_size: int) -> Job:
     """An update for each prompt. Its samples are random tokens, in turn as long as the pair's two answers."""
     rng, prompts = np.random.default_rng(0), [chosen.prompt for chosen, _ in pairs]
-    answers = [[rng.integers(vocab_size, size=len(pair[n % 2].answer)) for n in range(SAMPLES)] for pair in pairs]
+    answers = [
+        [rng.integers(0, vocab_size, len(pair[n % 2].answer), np.int32) for n in range(SAMPLES)] for pair in pairs
+    ]
     return lambda model, size: run_grpo(model, prompts, answers, sum, size, SAMPLES, num_generations=SAMPLES)
 
 

@@ -77,13 +77,15 @@ def train(
     valid_corpus: Data | None = None,
     valid_metric: MetricChoice | None = None,
     loss: str | PairLoss = "cpo",
+    metric: MetricChoice | None = None,
     out: StrPath | None = None,
     **options: Any,
 ) -> list[dict[str, float]]:
     """Train the model's adapter further, or a new one, which the model then has. Return each step's metrics.
 
-    The `objective` says what the data is: texts for "lm", corpora for "sft", and pairs for "cpo" and "cpl". With
-    `out`, the result and checkpoints are written to that folder, and a call that was stopped resumes.
+    The `objective` says what the data is: texts for "lm", corpora for "sft", pairs or post-edits for "cpo" and
+    "cpl", and corpora for "grpo", whose reward is `metric`. With `out`, the result and checkpoints are written to that
+    folder, and a call that was stopped resumes.
     """
     from cplcore.metrics.loading import metric_name
     from cplcore.training.run import run_training
@@ -91,13 +93,17 @@ def train(
     custom_loss = loss if callable(loss) else None
     if not custom_loss:
         options["loss"] = loss
+    if metric:
+        options["metric"] = metric_name(metric)
     if valid_metric:
         options["valid_metric"] = metric_name(valid_metric)
     settings = TrainAndTranslateSettings.checked(options)
     sources = data, *more_data
     settings.check_against(len(sources), valid_data is not None, valid_corpus is not None, model.settings.dtype)
     with _open_folder(out, "train", model.ranks) as folder:
-        return run_training(model, sources, settings, folder, valid_data, valid_corpus, valid_metric, custom_loss)
+        return run_training(
+            model, sources, settings, folder, valid_data, valid_corpus, valid_metric, custom_loss, metric
+        )
 
 
 def sample(

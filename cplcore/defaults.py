@@ -25,6 +25,7 @@ def as_flags(values: Mapping[str, Any]) -> str:
 # ---- Training ----
 
 ENCODER_DECODER_WINDOW = {"source_before": 1}  # such a model has yet to learn where a context ends
+GRPO_BATCH_SIZE = 16  # sentences
 _PAPER_LR, _MIN_STEPS_PER_EPOCH = 5e-5, 100
 
 

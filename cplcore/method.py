@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 if TYPE_CHECKING:
@@ -250,3 +251,30 @@ def step_weights(
     """
     total = sum(counts.values())
     return {kind: kind_weights[kind] / (count if step_loss == "kinds" else total) for kind, count in counts.items()}
+
+
+# ---- Online training: GRPO (Shao et al., 2024), which is not in the paper ----
+#
+# A group is one prompt's samples. Each step draws new ones and updates once, so there is no ratio to clip.
+
+
+def group_advantages(scores: Sequence[float], is_faulty: Sequence[bool]) -> tuple[list[float], list[float]]:
+    """Return a group's rewards, and their advantages A = (reward - mean) / (standard deviation + 1e-4).
+
+    An output that is no sound translation gets the group's lowest score, whatever the metric thinks of it.
+    """
+    rewards = [min(scores) if faulty else score for score, faulty in zip(scores, is_faulty, strict=True)]
+    mean, spread = fmean(rewards), stdev(rewards) + 1e-4
+    return rewards, [(reward - mean) / spread for reward in rewards]
+
+
+def grpo_loss(logprobs: Tensor, start_logprobs: Tensor, advantages: Tensor, kl: float) -> tuple[Tensor, Tensor]:
+    """Return each output's loss and its KL term, summed over its tokens. The step's loss is the mean over all tokens.
+
+        L(token) = -A l + kl (exp(d) - d - 1),    d = l_start - l
+
+    l is the token's log-probability [outputs, tokens], and l_start is that under the adapter that training began with.
+    """
+    drift = start_logprobs - logprobs
+    divergence = (drift.expm1() - drift).sum(1)
+    return -advantages * logprobs.sum(1) + kl * divergence, divergence

@@ -24,7 +24,14 @@ from pydantic import (
 )
 
 from cplcore.method import CONDITIONS, LOSSES, Condition, PairFilters
-from cplcore.metrics import COMET_FAMILY, COMET_WITH_CONTEXT, DEFAULT_MODELS, UnsupportedDirection, metric_model_key
+from cplcore.metrics import (
+    COMET_FAMILY,
+    COMET_WITH_CONTEXT,
+    DEFAULT_MODELS,
+    UnsupportedDirection,
+    metric_model_key,
+    weighted_parts,
+)
 from cplcore.prompts.prompt_file import Wording, read_prompt_file
 from cplcore.runtime.errors import UserError, did_you_mean, flag
 
@@ -188,6 +195,19 @@ class Languages(Settings):
         return Direction(self.src_lang, self.tgt_lang)
 
 
+class TermbaseSettings(Languages):
+    """Languages"""
+
+    termbase: File | None = option(
+        None, "a table with a column for each language: for the metric terms, and for {terms} in a prompt file"
+    )
+
+    @property
+    def languages_and_termbase(self) -> dict[str, Any]:
+        """What a model's metrics take from it, unless they are given their own."""
+        return self.model_dump(include=set(TermbaseSettings.model_fields), exclude_none=True)
+
+
 # ---- Corpora ----
 
 
@@ -316,7 +336,7 @@ def _languages_of(direction: str) -> dict[str, str]:
 # ---- Prompts ----
 
 
-class PromptSettings(PresetSettings, Languages):
+class PromptSettings(PresetSettings, TermbaseSettings):
     """Prompts (default: as the adapter was trained)"""
 
     prompts: Literal["paper", "released", "alpaca"] = option("paper", "wording of the prompts")
@@ -352,7 +372,7 @@ class PromptSettings(PresetSettings, Languages):
 
 
 # What an adapter records, so that it is later prompted as it was trained.
-RECORDED_PROMPTING = PromptSettings.model_fields.keys() - {"preset"}
+RECORDED_PROMPTING = PromptSettings.model_fields.keys() - {"preset", "termbase"}
 
 
 class ConditionSettings(Settings):
@@ -441,7 +461,7 @@ MBR_OPTIONS = ("mbr", "mbr_metric", "mbr_temperature", "mbr_top_p", "mbr_seed")
 RANKING_DTYPES = {"cuda": "float16"}  # as in COMET's own command, `comet-score`
 
 
-class MetricModels(PresetSettings, Languages):
+class MetricModels(PresetSettings, TermbaseSettings):
     """Metrics"""
 
     metric_models: Names = option([], "other models for metrics, as METRIC=MODEL: a hub name or a local checkpoint")
@@ -466,10 +486,15 @@ class MetricModels(PresetSettings, Languages):
 
     def metric_settings(self, name: str, with_defaults: bool = True) -> dict[str, str]:
         """Return the settings that bear on the metric `name`: all of them, or only those that the user gave."""
+        if parts := weighted_parts(name):
+            by_part = {part: self.metric_settings(part, with_defaults) for _, part in parts}
+            return {f"{part} {key}": value for part, settings in by_part.items() for key, value in settings.items()}
         models = (DEFAULT_MODELS if with_defaults else {}) | dict(entry.split("=", 1) for entry in self.metric_models)
         settings = {}
         if model := models.get(metric_model_key(name)):
             settings["model"] = os.path.expanduser(model)  # the shell leaves a ~ after = alone
+        if name == "terms" and self.termbase:
+            settings["termbase"] = str(self.termbase)
         if name in COMET_WITH_CONTEXT and (with_defaults or "comet_context" in self.model_fields_set):
             settings["context"] = self.comet_context
         # Where float32 is stored, it goes without saying.
@@ -642,12 +667,16 @@ class StepSettings(Settings):
         None, "give each file and direction a share of its size to the power 1/T; a high T evens them out", ge=0.1
     )
     batch_size: Count | None = option(
-        None, "pairs or examples a step, over all ranks (default: 128; lm, sft: 256; fewer for a small corpus)", ge=1
+        None,
+        "pairs or examples a step, over all ranks (default: 128; lm, sft: 256; fewer for a small corpus; grpo: 16)",
+        ge=1,
     )
-    epochs: Count | None = option(None, "passes over the data (default: 2; lm, sft: 1)", ge=1)
+    epochs: Count | None = option(None, "passes over the data (default: 2 on pairs, else 1)", ge=1)
     max_steps: Count | None = option(None, "train this many steps, or fewer if --epochs is given and ends first", ge=1)
     lr: Factor = option(5e-5, "peak learning rate; chosen higher for a small corpus or an encoder-decoder", gt=0)
-    warmup: float | None = option(None, "fraction of the steps to warm up (default: 0.1; lm, sft: 0.03)", ge=0, le=1)
+    warmup: float | None = option(
+        None, "fraction of the steps to warm up (default: 0.1 on pairs, else 0.03)", ge=0, le=1
+    )
     warmup_steps: Count | None = option(None, "the warm-up as a number of steps", ge=1)
     schedule: Literal["cosine", "linear", "inverse-sqrt"] = option("cosine", "how the rate falls after the warm-up")
     adam_beta2: float = option(0.999, "how slowly AdamW's second moment moves", gt=0, lt=1)
@@ -694,13 +723,27 @@ class LossSettings(PresetSettings):
     weight_cross_worst: Factor = option(1.0, "weight of cross-worst pairs; 0 leaves them out", ge=0)
 
 
+class GrpoSettings(Settings):
+    """Online training (--objective grpo)"""
+
+    metric: str = option(DEFAULT_RANKING, "the reward: a metric, a sum such as comet+0.2*terms, or MODULE:FUNCTION")
+    samples: int = option(8, "outputs for each sentence and condition", ge=2, le=2**16)
+    temperature: Factor = option(1.0, "of those samples", ge=1e-3)
+    kl: Factor = option(0.2, "weight of the distance from the starting model; 0 skips its pass", ge=0)
+    min_length_ratio: Factor = option(
+        0.5, "an output with fewer words than this times the reference's, or the source's, gets the lowest reward", ge=0
+    )
+    max_length_ratio: Factor = option(2.0, "and so does one with more words than this times as many", gt=0)
+    max_repetition: float = option(0.3, "and one that repeats this much more of itself than that text does", ge=0, le=1)
+
+
 class ValidationSettings(Settings):
     """Validation"""
 
     valid_every: Count = option(50, "steps between validations; the last step is validated too", ge=1)
     patience: Count | None = option(None, "stop after this many validations without a better one", ge=1)
     valid_metric: str | None = option(
-        None, "also validate by translating, and scoring with this (default with --valid-corpus: chrf)"
+        None, "also validate by translating, and scoring with this (default with --valid-corpus: chrf; grpo: --metric)"
     )
 
 
@@ -716,8 +759,14 @@ class PassSettings(Settings):
     peak_tflops: Factor | None = option(None, "of one device, for MFU (default: known for A100, H100, H200)", ge=1e-6)
 
 
-class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSettings, PassSettings):
-    objective: Literal["lm", "sft", "cpo", "cpl"] = option(..., "cpo takes the pairs within a condition, cpl all")
+class TrainSettings(StepSettings, LossSettings, GrpoSettings, ValidationSettings, ConditionSettings, PassSettings):
+    objective: Literal["lm", "sft", "cpo", "cpl", "grpo"] = option(
+        ..., "cpo takes post-edits or the pairs within a condition, cpl all pairs; grpo samples as it trains"
+    )
+
+    @property
+    def is_online(self) -> bool:
+        return self.objective == "grpo"
 
     @property
     def on_pairs(self) -> bool:
@@ -725,7 +774,7 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
 
     @property
     def noun(self) -> str:
-        return "pairs" if self.on_pairs else "examples"
+        return "pairs" if self.on_pairs else "sentences" if self.is_online else "examples"
 
     def kind_weight(self, kind: str) -> float:
         if not self.on_pairs:
@@ -734,6 +783,16 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
         return getattr(self, "weight_" + kind.replace("-", "_")) if is_wanted else 0.0
 
     def _check(self) -> None:
+        for name, field in GrpoSettings.model_fields.items():
+            if not self.is_online and getattr(self, name) != field.default:
+                raise UserError(f"{flag(name)} goes with --objective grpo")
+        if self.is_online and not self.lora_rank:
+            raise UserError("--objective grpo samples from the adapter that it trains, so --lora-rank cannot be 0")
+        if self.is_online and (self.label_smoothing or self.nll != "mean" or "beta" in self.model_fields_set):
+            raise UserError("--objective grpo takes no --label-smoothing, --nll or --beta; its one weight is --kl")
+        if self.min_length_ratio > self.max_length_ratio:
+            low, high = self.min_length_ratio, self.max_length_ratio
+            raise UserError(f"--min-length-ratio {low:g} is above --max-length-ratio {high:g}")
         if self.nll == "none" and not self.on_pairs:
             raise UserError(f"--nll none leaves --objective {self.objective} without a loss")
         if self.loss != "cpo" and not self.on_pairs:
@@ -748,6 +807,8 @@ class TrainSettings(StepSettings, LossSettings, ValidationSettings, ConditionSet
     def check_against(self, sources: int, has_valid_data: bool, has_valid_corpus: bool, dtype: str) -> None:
         if dtype == "float16":
             raise UserError("--dtype float16 would need loss scaling; train in bfloat16 or float32")
+        if self.is_online and has_valid_data:
+            raise UserError("GRPO's loss says nothing on held-out data; give --valid-corpus in place of --valid-data")
         if self.patience and not (has_valid_data or has_valid_corpus):
             raise UserError("--patience needs --valid-data or --valid-corpus")
         if self.valid_metric and not (has_valid_corpus or (has_valid_data and self.objective == "sft")):
@@ -764,7 +825,7 @@ class TrainAndTranslateSettings(TrainSettings, MetricSettings, DecodeSettings):
 
 ONLY_TO_TRANSLATE = TrainAndTranslateSettings.model_fields.keys() - {
     *TrainSettings.model_fields,
-    *Languages.model_fields,
+    *TermbaseSettings.model_fields,
 }
 
 
@@ -779,7 +840,8 @@ class RoundSettings(StepSettings, LossSettings, PassSettings, SampleSettings, Se
     def train_settings(self) -> TrainAndTranslateSettings:
         """The settings of each round's training. It is the rounds that are validated, and not the steps."""
         given = self.given(TrainSettings) | {"objective": self.objective}
-        values: dict[str, Any] = {name: given[name] for name in given if name not in ("patience", "valid_metric")}
+        others = "patience", "valid_metric", *GrpoSettings.model_fields
+        values: dict[str, Any] = {name: given[name] for name in given if name not in others}
         return TrainAndTranslateSettings.model_construct(**values)
 
     def _check(self) -> None:

@@ -2,10 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cplcore.corpus.corpus import Corpus
+from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.prose import Prose, as_running_text, is_text_file
 from cplcore.decoding.generator import Generator
 from cplcore.evaluation.reranking import (
@@ -15,6 +15,7 @@ from cplcore.evaluation.reranking import (
     rerank_by_quality,
     usable_conditions,
 )
+from cplcore.metrics.rules import placeholders
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import atomic_file, backup_name, naming_write_errors, sync
@@ -32,13 +33,24 @@ def translate_corpus(
 
     A caller that keeps one `generator` for many calls never tries a failed CUDA graph again.
     """
-    settings = settings.with_defaults(model.prompting.languages)
-    if not settings.split_sentences:
-        return _translate_sentences(model, corpus, settings, journal, generator)
-    direction = model.prompting.direction
-    prose = Prose(as_running_text(corpus, direction) if is_text_file(corpus) else corpus, direction)
-    sentences = corpus.with_sentences(prose.sentences)
-    return prose.joined(_translate_sentences(model, sentences, settings, journal, generator))
+    settings = settings.with_defaults(model.prompting.languages_and_termbase)
+    segments: Sequence[Sentence] = corpus
+    if settings.split_sentences:
+        direction = model.prompting.direction
+        segments = as_running_text(corpus, direction) if is_text_file(corpus) else corpus
+        prose = Prose(segments, direction)
+        sentences = corpus.with_sentences(prose.sentences)
+        texts = prose.joined(_translate_sentences(model, sentences, settings, journal, generator))
+    else:
+        texts = _translate_sentences(model, corpus, settings, journal, generator)
+    lost = [
+        str(number if settings.split_sentences else segment.line or number)
+        for number, (segment, text) in enumerate(zip(segments, texts, strict=True), 1)
+        if placeholders(segment.src) - placeholders(text)
+    ]
+    if lost:
+        log.warning("a placeholder, tag or URL of the source is missing in these output lines: %s", ", ".join(lost))
+    return texts
 
 
 def _translate_sentences(

@@ -70,6 +70,7 @@ def _open_model(options: Settings, ranks: Ranks, **changes: Any) -> "Model":
 
 def train(options: TrainOptions) -> None:
     from cplcore.training.plan import describe_plan, make_plan, with_run_defaults
+    from cplcore.training.rollouts import Rollouts
     from cplcore.training.run import finished_result, run_training
 
     sources, valid_corpus = options.corpora(), options.valid_corpus and options.held_out(options.valid_corpus)
@@ -79,7 +80,13 @@ def train(options: TrainOptions) -> None:
             model = _open_model(options, Ranks("cpu"), device="cpu", backend="torch")
             settings = with_run_defaults(options.part(TrainSettings), model)
             world_sizes = [int(os.environ["WORLD_SIZE"])] if "WORLD_SIZE" in os.environ else None
-            print(describe_plan(make_plan(model, sources, valid_data, settings), model, options, world_sizes, settings))
+            given = options.part(TrainAndTranslateSettings)
+            rollouts = Rollouts(model, sources, options.metric, given) if options.is_online else None
+            print(
+                describe_plan(
+                    make_plan(model, sources, valid_data, settings, rollouts), model, options, world_sizes, settings
+                )
+            )
         return
     with open_ranks(options.device, sharded=not options.lora_rank) as ranks:
         folder, model = open_folder(options, "train", ranks), _open_model(options, ranks)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cplcore.defaults import SPLIT_OPTIONS
+from cplcore.metrics import part_names
 from cplcore.runtime.errors import UserError, flag
 from cplcore.settings import (
     DEFAULT_METRICS,
@@ -45,9 +46,9 @@ class _HeldOutFiles(SeveralCorpora):
 
 
 class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
-    """Train on text (lm), a corpus (sft) or preference pairs (cpo, cpl). The same command, run again, resumes."""
+    """Train on text (lm), a corpus (sft), pairs or post-edits (cpo, cpl), or a reward (grpo). A stopped run resumes."""
 
-    data: Files = option(..., "text files for lm, corpora for sft, else pairs files", min_length=1)  # type: ignore[assignment]
+    data: Files = option(..., "text for lm, corpora for sft and grpo, else pairs or post-edits", min_length=1)  # type: ignore[assignment]
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
     valid_data: File | None = option(None, "held-out data of the same kind as --data, for the loss")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
@@ -62,8 +63,8 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
             raise UserError(
                 "--valid-ref and --valid-docs go with --valid-data and --objective sft, or with --valid-corpus"
             )
-        if (self.ref or self.docs) and self.objective != "sft":
-            raise UserError("--ref and --docs go with --objective sft")
+        if (self.ref or self.docs) and self.objective not in ("sft", "grpo"):
+            raise UserError("--ref and --docs go with --objective sft or grpo")
         if self.objective == "lm" and (self.directions or self.both_directions):
             raise UserError("--objective lm learns plain text, which has no direction")
 
@@ -220,7 +221,10 @@ def input_files(options: Settings) -> dict[Path, str]:
     """Return the local files and folders that the options name, each with its flag."""
     files = {}
     for name, given in options:
-        for value in given if isinstance(given, list) else [given]:
+        values = given if isinstance(given, list) else [given]
+        if name.endswith(("metric", "metrics")):
+            values = [part for value in values if isinstance(value, str) for part in part_names(value)]
+        for value in values:
             if isinstance(value, str) and name.endswith(("metric", "metrics", "metric_models")):
                 value = value.partition("=")[2] or value.rpartition(":")[0]  # as in NAME=MODEL, or FILE:FUNCTION
             elif name == "out" or not (isinstance(value, Path) or name in ("data", "model", "adapter", "recipe")):

@@ -23,13 +23,17 @@ _SEVERAL_REFERENCES = ("refs", "references")
 _SRC = {word + text for word in _SRC_WORDS for text in _TEXT}
 _REF = {*(word + text for word in _REF_WORDS for text in _TEXT), *_SEVERAL_REFERENCES}
 _OUTPUT = {word + text for word in ("hyp", "hypothesis", "mt", "output", "prediction", "translation") for text in _TEXT}
+MT_COLUMNS = {word + text for word in ("mt", "mtoutput", "machinetranslation", "rejected") for text in _TEXT}
+POST_EDIT_COLUMNS = {
+    word + text for word in ("pe", "postedit", "postedited", "postediting", "chosen") for text in _TEXT
+}
 _DOC = ("doc", "docid", "documentid", "document", "talkid")  # an earlier name wins
 _SRC_LANG = {word + language for word in _SRC_WORDS for language in ("lang", "language")}
 _TGT_LANG = {word + language for word in ("tgt", "trg", "target") for language in ("lang", "language")}
 _DIRECTION = {"lp", "langpair", "languagepair"}
 _ROW_NUMBERS = ("id", "no")  # more often than they are Indonesian and Norwegian
 _ANY_TEXT = {*_TEXT, "input", "original"} - {""}
-_COLUMN_NAMES = {*_SRC, *_REF, *_OUTPUT, *_DOC, *_ANY_TEXT, "id"}
+_COLUMN_NAMES = {*_SRC, *_REF, *_OUTPUT, *POST_EDIT_COLUMNS, *_DOC, *_ANY_TEXT, "id"}
 RESERVED_COLUMNS = {"doc", "src", "ref", "translation", *_SRC_LANG, *_TGT_LANG, *_DIRECTION}  # in a split's files
 
 BESIDE_TEXTS = " (beside translation)"  # marks a key that must not pass for a language
@@ -139,6 +143,9 @@ def _recognised_columns(
         "" if values[index].are_numbers or (index in ids and values[index].are_ids) else _language_part(name)
         for index, name in enumerate(names)
     ]
+    outputs = _matches(names, MT_COLUMNS)
+    if post_edits := _matches(names, POST_EDIT_COLUMNS) if outputs else []:  # beside these, `mt` is not Maltese
+        labels = ["" if index in outputs + post_edits else label for index, label in enumerate(labels)]
     in_source, in_target = in_language(labels, files.src_lang), in_language(labels, files.tgt_lang)
     if both := set(in_source) & set(in_target):
         raise UserError(f"{where}: {names[min(both)]!r} fits both --src-lang and --tgt-lang; {ASK_FOR_COLUMNS}")
@@ -152,7 +159,7 @@ def _recognised_columns(
     else:
         sources += [index for index in in_source if not sources or index not in ids]
         references += [index for index in in_target if index not in ids]
-    columns = Columns(names, doc, _only(sources, names, where), _only(references, names, where))
+    columns = Columns(names, doc, _only(sources, names, where), _only(references or post_edits, names, where))
     if columns.src is not None:
         _require_texts(columns, values, where)
     return columns

@@ -14,7 +14,7 @@ from cplcore.decoding.batch import Batch, GraphRunner, cuda_capture
 from cplcore.decoding.sampler import Sampler
 from cplcore.decoding.scheduler import CPU_LIMITS, GPU_LIMITS, Decoded, Request, Scheduler, SequenceGroup
 from cplcore.model.config import NetworkConfig
-from cplcore.model.lora import adapter_cast_once, projections
+from cplcore.model.lora import Casts, adapter_cast_once, projections
 from cplcore.model.network import Network
 from cplcore.runtime.errors import UserError
 
@@ -42,7 +42,8 @@ class Engine:
         # PyTorch's form of the attention asks the device for its shapes, which no graph can hold.
         self.capture = cuda_capture if head.is_cuda and self.model.kernels.decode == "triton" else None
         self._runner: GraphRunner | None = None
-        self._prepared_weights = ExitStack()
+        self._prepared_weights: ExitStack | None = None
+        self._casts: Casts = []
 
     def generate(self, requests: Sequence[Request], keep_open: bool = False) -> Iterator[tuple[int, list[Decoded]]]:
         """Yield each request's index and outputs, as it finishes.
@@ -103,22 +104,29 @@ class Engine:
 
     def _open(self, slots: int, max_size: int, group_sizes: list[int]) -> GraphRunner:
         """Make a cache, a batch and the adapter's cast, or keep all three: the graphs hold their addresses."""
-        if self._runner and self._runner.batch.can_serve(slots, max(group_sizes)):
-            return self._runner
-        self.close()  # first, so that two caches are never in memory together
-        batch = self._new_batch(slots, max_size, max(group_sizes))
-        self._runner = GraphRunner(batch, self.capture, partial(self.on_fallback, "graphs"))
-        self._prepared_weights.enter_context(adapter_cast_once(self.model))
-        self._prepared_weights.enter_context(_prepacked_weights(self.model, self.sampler, sum(group_sizes)))
+        if not (self._runner and self._runner.batch.can_serve(slots, max(group_sizes))):
+            self.close()  # first, so that two caches are never in memory together
+            batch = self._new_batch(slots, max_size, max(group_sizes))
+            self._runner = GraphRunner(batch, self.capture, partial(self.on_fallback, "graphs"))
+        if not self._prepared_weights:
+            self._prepared_weights = prepared = ExitStack()
+            self._casts = prepared.enter_context(adapter_cast_once(self.model, self._casts))
+            prepared.enter_context(_prepacked_weights(self.model, self.sampler, sum(group_sizes)))
         return self._runner
 
     def _new_batch(self, slots: int, max_size: int, max_group_size: int) -> Batch:
         return Batch(self.model, self.sampler, slots, max_size, max_group_size, self.limits.steps_per_sync)
 
+    def release_weights(self) -> None:
+        """Let the adapter be trained in place. The cache and the graphs stay, and the next call sees the update."""
+        if self._prepared_weights:
+            self._prepared_weights.close()
+        self._prepared_weights = None
+
     def close(self) -> None:
-        """Drop the cache and the graphs. Until then, the model's weights must not change."""
-        self._runner = None
-        self._prepared_weights.close()
+        """Drop the cache and the graphs. Until this or `release_weights`, the model's weights must not change."""
+        self.release_weights()
+        self._runner, self._casts = None, []
 
 
 @contextmanager

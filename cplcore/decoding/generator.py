@@ -98,6 +98,7 @@ class Generator:
         self.model, self.settings, self.sampling, self.beams = model, settings, sampling or Sampling(), beams
         self.tokenizer, self.prompter = model.tokenizer, model.prompter
         self._fallbacks: dict[str, str] = {}
+        self._reported: set[str] = set()
         self._keeps_engine = False
         self._kept_engine: Engine | None = None
 
@@ -166,14 +167,18 @@ class Generator:
         """Return each task's translations, without redoing what the journal holds."""
         keys = list(self._journal_keys([self.model.journal_key], tasks))
         former_keys = self._journal_keys(legacy.former_model_keys(self.model, for_generation=True), tasks)
-        reported = set(self._fallbacks)
         work, costs = partial(self.as_finished, tasks), partial(expected_tokens, tasks)
         results = journal.map(keys, work, description, "prompt", former_keys, costs)
+        self.report_fallbacks()
+        return [[Translation(*output) for output in outputs] for outputs in results]
+
+    def report_fallbacks(self) -> None:
+        """Tell all ranks what any engine has had to go without, and warn of each thing once."""
         for fallbacks in self.model.ranks.gather(self._fallbacks):
             self._fallbacks = fallbacks | self._fallbacks
-        for name in sorted(self._fallbacks.keys() - reported):
+        for name in sorted(self._fallbacks.keys() - self._reported):
             log.warning("%s", self._fallbacks[name])
-        return [[Translation(*output) for output in outputs] for outputs in results]
+        self._reported = set(self._fallbacks)
 
     def _journal_keys(self, model_keys: Iterable[str], tasks: Sequence[Task]) -> Iterator[str]:
         for model_key in model_keys:

@@ -33,6 +33,7 @@ class Request(NamedTuple):
     limit: int  # on each output's tokens, its stop token included
     seeds: Sequence[int | None]  # one for each output; None decodes greedily
     forced_tokens: int = 0  # how many tokens at the prompt's end count in a beam's length
+    keeps_stop_token: bool = False  # whether an output ends with the very stop token that was drawn
 
     def max_steps(self, steps_per_sync: int) -> int:
         """Return the limit, rounded up to the sync at which the host sees that it was reached."""
@@ -44,7 +45,7 @@ class Request(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    tokens: list[int]  # without the stop token
+    tokens: list[int]  # without the stop token, unless the request keeps it
     cut_off: bool
 
 
@@ -99,7 +100,8 @@ class SequenceGroup:
                 if token == NOT_FINITE:
                     raise FloatingPointError
                 if token in stop_ids:
-                    self.outputs[index] = self.outputs[index]._replace(cut_off=False)
+                    ending = [token] if self.request.keeps_stop_token else []
+                    self.outputs[index] = Decoded(self.outputs[index].tokens + ending, cut_off=False)
                     break
                 self.outputs[index].tokens.append(token)
             if self.outputs[index].cut_off and tokens_left > self.steps_per_sync:

@@ -32,7 +32,7 @@ def evaluate_model(
     model: Model, corpus: Data | None, metrics: Sequence[MetricChoice], settings: EvaluateSettings, folder: RunFolder
 ) -> Report:
     """Translate under both conditions and score. The corpus may be None where there are contrastive sets."""
-    given_settings, settings = settings, settings.with_defaults(model.prompting.languages)
+    given_settings, settings = settings, settings.with_defaults(model.prompting.languages_and_termbase)
     contrastive_sets = {
         name.removesuffix(".json"): read_contrastive(path, settings.direction)
         for name, path in zip(system_names(settings.contrastive), settings.contrastive, strict=True)

@@ -15,7 +15,7 @@ from cplcore.evaluation.faults import count_faults, differs_in_unicode_form
 from cplcore.evaluation.hypotheses import aligned_outputs
 from cplcore.evaluation.results import Evaluation, Output, merge_system_folders, read_system_folder
 from cplcore.evaluation.significance import Resampling
-from cplcore.metrics.base import Metric, Statistics, journal_for, mix_key
+from cplcore.metrics.base import Metric, Statistics, journal_for, rows_key
 from cplcore.metrics.loading import MetricChoice, load_metric, metric_name
 from cplcore.runtime.errors import UserError, flag, log
 from cplcore.runtime.files import digest
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from cplcore.evaluation.report import Report
 
 _CHUNK_SEGMENTS = 256
-_COMPARE_CODE_POINTS = {"bleu", "chrf", "chrf++"}
+_COMPARE_CODE_POINTS = {"bleu", "chrf", "chrf++", "ter"}
 
 # ---- One metric ----
 
@@ -41,12 +41,12 @@ def segment_statistics(
     for index, sentence in enumerate(sentences):
         if index - starts[-1] >= _CHUNK_SEGMENTS and (sentence.doc is None or sentence.index == 0):
             starts.append(index)
-    chunks, directions = [slice(*ends) for ends in pairwise([*starts, len(sentences)])], mix_key(sentences)
+    chunks, more = [slice(*ends) for ends in pairwise([*starts, len(sentences)])], rows_key(metric, sentences)
 
     def chunk_key(chunk: slice) -> str:
         test_data = [(s.doc, s.src, s.ref, *s.segment.more_refs) for s in sentences[chunk]]
         texts = [output[chunk] for output in outputs]
-        return digest([label, metric.signature, test_data, texts, *directions(sentences[chunk])])
+        return digest([label, metric.signature, test_data, texts, *more(sentences[chunk])])
 
     def score_chunks(indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
         for index in indices:

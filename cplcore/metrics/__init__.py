@@ -3,6 +3,8 @@
 `cpl --help` reads this file, so a metric's class, with the libraries that it needs, is imported only when it is used.
 """
 
+import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,6 +26,18 @@ def _surface() -> type:
     from cplcore.metrics.surface import SurfaceMetric
 
     return SurfaceMetric
+
+
+def _placeholders() -> type:
+    from cplcore.metrics.rules import Placeholders
+
+    return Placeholders
+
+
+def _terms() -> type:
+    from cplcore.metrics.rules import Terms
+
+    return Terms
 
 
 def _comet() -> type:
@@ -96,7 +110,9 @@ COMET_WITH_CONTEXT = ("d-comet", "comet-mean")
 COMET_FAMILY = ("comet", *COMET_WITH_CONTEXT, "cometkiwi", "xcomet")
 
 METRICS = {
-    **dict.fromkeys(("bleu", "chrf", "chrf++"), MetricSpec(_surface, can_rank=True)),
+    **dict.fromkeys(("bleu", "chrf", "chrf++", "ter"), MetricSpec(_surface, can_rank=True)),
+    "placeholders": MetricSpec(_placeholders, can_rank=True, multilingual=True),
+    "terms": MetricSpec(_terms, can_rank=True),
     **dict.fromkeys(("comet", *COMET_WITH_CONTEXT), MetricSpec(_comet, _COMET, can_rank=True, multilingual=True)),
     "cometkiwi": MetricSpec(_comet, ("cometkiwi", "Unbabel/wmt22-cometkiwi-da"), can_rank=True, multilingual=True),
     "xcomet": MetricSpec(_comet, ("xcomet", "Unbabel/XCOMET-XL"), can_rank=True, multilingual=True),
@@ -116,3 +132,21 @@ DEFAULT_MODELS = dict(spec.model for spec in METRICS.values() if spec.model[0])
 def metric_model_key(name: str) -> str:
     """Return the key in --metric-models that names the metric's model, or "" if it has no model."""
     return METRICS[name].model[0] if name in METRICS else ""
+
+
+_PART = re.compile(r"\s*(?:(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d\d?)?)\s*\*\s*)?(chrf\+\+|[^+*\s][^+*]*?)\s*(?:\+(?!\s*$)|$)")
+
+
+def weighted_parts(name: str) -> list[tuple[float, str]]:
+    """Return the weights and metrics of a sum, such as comet+0.2*terms. A single metric's name gives none."""
+    if name in METRICS or not re.search("[+*]", name) or os.path.isfile(name.rpartition(":")[0]):
+        return []
+    parts = list(_PART.finditer(name))
+    if "".join(part[0] for part in parts) != name:
+        raise UserError(f"cannot read the metric {name!r}; write a sum as in comet+0.2*placeholders")
+    return [(float(part[1] or 1), part[2]) for part in parts]
+
+
+def part_names(name: str) -> list[str]:
+    """Return the metrics in a sum, or else the metric itself."""
+    return [part for _, part in weighted_parts(name)] or [name]

@@ -1,6 +1,6 @@
 """The interface of a metric, and how its results are journaled."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ class Metric:
     needs_reference = True
     needs_source = False
     needs_documents = False
+    needs_columns = False  # whether it reads the rows' other columns
     rates_documents = False  # True if it rates a document as a whole, so that only documents can be resampled
     tallies: tuple[str, ...] = ()  # what it counts beside the score, such as over-long segments
     left_out: Mapping[str, str] = {}  # the directions of a mix that it cannot score, each with the reason
@@ -68,12 +69,30 @@ class RatioMetric(Metric):
         return np.array(rows, np.float64).reshape(len(rows), 2 + len(self.tallies))
 
 
+class MeanMetric(RatioMetric):
+    """A metric that reports the mean of its `score_candidates`."""
+
+    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
+        scored = [i for i, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
+        rows = self._table([[0] * (2 + len(self.tallies))] * len(sentences))
+        if scored:
+            columns = self.score_candidates([sentences[i] for i in scored], [outputs[i] for i in scored])
+            rows[scored] = np.transpose([columns[self.name], np.ones(len(scored)), *map(columns.get, self.tallies)])
+        return rows
+
+
 def journal_for(metric: Metric, journal: Journal) -> Journal:
     """Return `journal`, or one that stores nothing if the metric's results must not be stored."""
     return journal if metric.is_journaled else Journal(None, journal.ranks, journal.shown)
 
 
-def mix_key(sentences: Sequence[Sentence]) -> Callable[[Iterable[Sentence | Segment]], list[object]]:
-    """Return a function that lists rows' directions for a journal key. Outside a mix, the signature is enough."""
+def rows_key(metric: Metric, sentences: Sequence[Sentence]) -> Callable[[Sequence[Sentence | Segment]], list[object]]:
+    """Return a function that lists what a journal key needs of rows, besides their texts.
+
+    That is their directions in a mix, and their other columns if the metric reads those.
+    """
     is_mix = len({sentence.direction for sentence in sentences}) > 1
-    return lambda rows: [row.direction for row in rows] if is_mix else []
+    return lambda rows: [
+        *(row.direction for row in rows if is_mix),
+        *(row.fields for row in rows if metric.needs_columns),
+    ]

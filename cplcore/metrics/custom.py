@@ -18,14 +18,14 @@ from typing import Any
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.languages import require_language
-from cplcore.metrics.base import RatioMetric, ScoresByName, Statistics
+from cplcore.metrics.base import MeanMetric, ScoresByName
 from cplcore.runtime.cache import make_room
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
 from cplcore.settings import MetricSettings
 
 
-class FunctionMetric(RatioMetric):
+class FunctionMetric(MeanMetric):
     """Calls `function(sources, outputs, references)`, which takes three equally long lists and returns the scores."""
 
     def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
@@ -43,6 +43,7 @@ class FunctionMetric(RatioMetric):
         self.needs_reference = getattr(function, "needs_reference", True)
         self.needs_source = getattr(function, "needs_source", False)
         self.needs_languages = getattr(function, "needs_languages", False)
+        self.needs_columns = getattr(function, "needs_columns", False)
 
     def with_languages(self, settings: MetricSettings) -> "FunctionMetric":
         """Return a metric that passes the languages to the function, if the function asks for them."""
@@ -70,29 +71,20 @@ class FunctionMetric(RatioMetric):
             location = f"{frame.filename}:{frame.lineno}: " if in_users_file else ""
             raise UserError(f"metric {self.name}: {location}{type(error).__name__}: {error}") from None
 
-    def _scores(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> list[float]:
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
         if not outputs:
-            return []
+            return {self.name: []}
         make_room(math.inf)  # the function may load a model of any size
+        columns = {"columns": [dict(sentence.fields) for sentence in sentences]} if self.needs_columns else {}
         with self._users_code():
-            returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences])
+            returned = self._function([s.src for s in sentences], list(outputs), [s.ref for s in sentences], **columns)
             scores = [float(score) for score in returned]
         if len(scores) != len(outputs):
             raise UserError(f"metric {self.name}: it returned {len(scores)} scores for {len(outputs)} outputs")
         for sentence, score in zip(sentences, scores, strict=True):
             if not math.isfinite(score):
                 raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
-        return scores
-
-    def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        scored = [i for i, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
-        rows = self._table([(0, 0)] * len(sentences))
-        rows[scored, 0] = self._scores([sentences[i] for i in scored], [outputs[i] for i in scored])
-        rows[scored, 1] = 1
-        return rows
-
-    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
-        return {self.name: self._scores(sentences, outputs)}
+        return {self.name: scores}
 
 
 def _import_module(location: str) -> ModuleType:

@@ -9,8 +9,8 @@ import numpy as np
 
 from cplcore.corpus.corpus import Sentence
 from cplcore.corpus.directions import direction_names
-from cplcore.metrics import METRICS, UnsupportedDirection
-from cplcore.metrics.base import Metric, ScoresByName, Statistics
+from cplcore.metrics import METRICS, UnsupportedDirection, weighted_parts
+from cplcore.metrics.base import MeanMetric, Metric, ScoresByName, Statistics
 from cplcore.metrics.custom import FunctionMetric
 from cplcore.runtime.errors import UserError, did_you_mean
 from cplcore.runtime.files import digest, file_digest
@@ -33,6 +33,11 @@ def load_metric(
 ) -> Metric:
     """Return the metric for the directions of `sentences`, or fail at once. It reads weights when it first scores."""
     name = metric_name(choice)
+    if isinstance(choice, str) and (parts := weighted_parts(name)):
+        sentences = list(sentences)
+        return WeightedSum(
+            name, [(w, load_metric(part, settings, ranks, sentences, to_rank=True)) for w, part in parts]
+        )
     make: Callable[[MetricSettings], Metric]
     if callable(choice) or ":" in name:
         if name in METRICS:  # scores are stored under the name
@@ -68,10 +73,18 @@ def require_every_direction(metric: Metric) -> None:
 
 
 def metric_version(name: str, settings: dict[str, str]) -> dict[str, str]:
-    """Return a hash of a user's metric or of a local model, so that stored scores are not reused after a change.
+    """Return a hash of a user's metric, a local model or a termbase, so that stored scores do not outlive a change.
 
     If the files are not at hand, the result is empty, and stored scores are used as they are.
     """
+    if parts := weighted_parts(name):
+        version: dict[str, str] = {}
+        for _, part in parts:
+            its_settings = {key.removeprefix(f"{part} "): value for key, value in settings.items()}
+            version |= {f"{part} {key}": value for key, value in metric_version(part, its_settings).items()}
+        return version
+    if "termbase" in settings and (path := Path(settings["termbase"])).is_file():
+        return {"files": file_digest(path)}
     if ":" in name:
         with suppress(UserError):
             return {"code": FunctionMetric(name).signature}
@@ -80,6 +93,34 @@ def metric_version(name: str, settings: dict[str, str]) -> dict[str, str]:
         files = [path, path.absolute().parent.parent / "hparams.yaml"] if path.is_file() else sorted(path.rglob("*"))
         return {"files": digest([file_digest(file) for file in files if file.is_file() and ".git" not in file.parts])}
     return {}
+
+
+class WeightedSum(MeanMetric):
+    """Adds up metrics' scores of single outputs. In those, higher is always better, and 1 is the best."""
+
+    def __init__(self, name: str, parts: Sequence[tuple[float, Metric]]) -> None:
+        self.name, self._parts, metrics = name, parts, [metric for _, metric in parts]
+        self.tallies = tuple(dict.fromkeys(tally for metric in metrics for tally in metric.tallies))
+        self.is_journaled = all(metric.is_journaled for metric in metrics)
+        for need in ("needs_reference", "needs_source", "needs_documents", "needs_columns"):
+            setattr(self, need, any(getattr(metric, need) for metric in metrics))
+
+    @property
+    def signature(self) -> str:  # type: ignore[override]
+        return " + ".join(f"{weight:g} * ({metric.signature})" for weight, metric in self._parts)
+
+    def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
+        columns = {name: np.zeros(len(outputs)) for name in (self.name, *self.tallies)}
+        for weight, metric in self._parts:
+            scores = metric.score_candidates(sentences, outputs)
+            columns[self.name] += weight * np.array(scores[metric.name])
+            for tally in scores.keys() & set(metric.tallies):
+                columns[tally] = np.maximum(columns[tally], scores[tally])
+        return {name: column.tolist() for name, column in columns.items()}
+
+    def release(self) -> None:
+        for _, metric in self._parts:
+            metric.release()
 
 
 class MixedMetric(Metric):
@@ -100,7 +141,7 @@ class MixedMetric(Metric):
         self.name, self.tallies, self.is_journaled = first.name, first.tallies, first.is_journaled
         self.higher_is_better, self.needs_documents = first.higher_is_better, first.needs_documents
         self.needs_reference, self.needs_source = first.needs_reference, first.needs_source
-        self.rates_documents = first.rates_documents
+        self.rates_documents, self.needs_columns = first.rates_documents, first.needs_columns
 
     @cached_property
     def signature(self) -> str:  # type: ignore[override]

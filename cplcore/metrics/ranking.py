@@ -8,7 +8,7 @@ from math import fsum
 from typing import Any, NamedTuple
 
 from cplcore.corpus.corpus import Document, Sentence, with_references
-from cplcore.metrics.base import Metric, ScoresByName, journal_for, mix_key
+from cplcore.metrics.base import Metric, ScoresByName, journal_for, rows_key
 from cplcore.metrics.loading import MetricChoice, load_metric
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest
@@ -37,9 +37,9 @@ def score_sentences(
     metric: Metric, sentences: Sequence[Sentence], texts: Sequence[Sequence[str]], journal: Journal
 ) -> list[dict[str, Any]]:
     """Return, for each sentence, the "scores" of its candidates `texts[i]` by metric, and their summed "tallies"."""
-    documents, directions = {id(sentence.document): sentence.document for sentence in sentences}, mix_key(sentences)
+    documents, more = {id(sentence.document): sentence.document for sentence in sentences}, rows_key(metric, sentences)
     hashes = {
-        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in rows], *directions(rows)])
+        key: digest([metric.name, metric.signature, [(row.doc, row.src, row.ref) for row in rows], *more(rows)])
         for key, rows in documents.items()
     }
     keys = [digest([hashes[id(s.document)], s.index, texts[i]]) for i, s in enumerate(sentences)]
@@ -86,7 +86,7 @@ class Consensus(Metric):
                 f"the metric {metric.name} reads no reference, so it cannot compare one output with another"
             )
         self._metric, self.name = metric, metric.name
-        self.tallies, self.is_journaled = metric.tallies, metric.is_journaled
+        self.tallies, self.is_journaled, self.needs_columns = metric.tallies, metric.is_journaled, metric.needs_columns
         self._without_references: dict[Document, Document] = {}
 
     @property

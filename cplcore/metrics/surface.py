@@ -1,16 +1,16 @@
-"""BLEU, chrF and chrF++, computed by sacrebleu."""
+"""BLEU, chrF, chrF++ and TER, computed by sacrebleu."""
 
 import copy
 import unicodedata
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from http.client import HTTPException
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU, CHRF, TER
 from sacrebleu.tokenizers import tokenizer_spm
 
 from cplcore.corpus.corpus import Sentence
@@ -56,6 +56,16 @@ def _bleu(tgt_lang: str, tokenizer: str | None) -> BLEU:
         _require_whole_download(tokenizer)
 
 
+def _ter(tgt_lang: str | None) -> TER:
+    if not tgt_lang:
+        raise UnsupportedDirection("--tgt-lang is required, to choose TER's tokenizer")
+    script = require_language(tgt_lang).maximize().script or ""
+    is_asian = _SCRIPT_TOKENIZERS.get(script) == "zh" or script == "Jpan"
+    if script in _SCRIPT_TOKENIZERS and not is_asian:
+        raise UnsupportedDirection(f"TER counts words, and sacrebleu cannot split {tgt_lang} into any; use chrf")
+    return TER(normalized=is_asian, asian_support=is_asian)
+
+
 def _references(sentence: Sentence) -> list[str]:
     return [text for text in (sentence.ref, *sentence.segment.more_refs) if text]
 
@@ -71,12 +81,12 @@ class SurfaceMetric(Metric):
     is_journaled = False
 
     def __init__(self, name: str, settings: MetricSettings, ranks: Ranks) -> None:
-        self.name = name
-        self._corpus = (
-            _bleu(settings.tgt_lang or "", settings.bleu_tokenizer)
-            if name == "bleu"
-            else CHRF(word_order=2 if name == "chrf++" else 0)
-        )
+        self.name, self.higher_is_better = name, name != "ter"
+        self._corpus: BLEU | CHRF | TER
+        if name == "bleu":
+            self._corpus = _bleu(settings.tgt_lang or "", settings.bleu_tokenizer)
+        else:
+            self._corpus = _ter(settings.tgt_lang) if name == "ter" else CHRF(word_order=2 if name == "chrf++" else 0)
         self._sentence = copy.copy(self._corpus)
         if isinstance(self._sentence, BLEU):
             self._sentence.effective_order = True
@@ -110,6 +120,9 @@ class SurfaceMetric(Metric):
     def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
         """Return sacrebleu's `sentence_score`, but extract each text's n-grams once: a consensus pairs all with all."""
         pairs, ngrams = zip(sentences, outputs, strict=True), cache(self._ngrams)
+        if isinstance(self._sentence, TER):  # turned, so that higher is better
+            ter, nfc = self._sentence.sentence_score, partial(unicodedata.normalize, "NFC")
+            return {self.name: [1 - ter(nfc(text), [nfc(s.ref or "")]).score / 100 for s, text in pairs]}
         return {self.name: [self._sentence_score(ngrams(text), ngrams(s.ref or "")) / 100 for s, text in pairs]}
 
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:

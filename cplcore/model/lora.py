@@ -5,10 +5,11 @@ the term. `build_trainer` in training/run.py calls it for a new adapter, and `Ad
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -127,14 +128,36 @@ def lora_modules(module: nn.Module) -> list[Lora]:
 
 
 @contextmanager
-def adapter_cast_once(network: Network) -> Iterator[None]:
-    """Cast the float32 adapter to the network's dtype once for all passes in the block, in which it must not change."""
+def adapter_weights(weights: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """Let an adapter's weights have other values during the block. Nothing is copied, and they keep their addresses."""
+    own_values = [weight.data for weight in weights]
+    try:
+        for weight, value in zip(weights, values, strict=True):
+            weight.data = value
+        yield
+    finally:
+        for weight, value in zip(weights, own_values, strict=True):
+            weight.data = value
+
+
+Casts = list[tuple[Tensor, Tensor]]
+
+
+@contextmanager
+def adapter_cast_once(network: Network, into: Casts | None = None) -> Iterator[Casts]:
+    """Cast the float32 adapter to the network's dtype once for all passes in the block, in which it must not change.
+
+    `into` is what an earlier block yielded. It is filled again, for the CUDA graphs that hold its addresses.
+    """
     modules = lora_modules(network) if network.kernels.lora == "triton" else []
     casts = cast_together([lora.weights() for lora in modules], network.head.dtype) if modules else []
+    if into:
+        torch._foreach_copy_(list(chain(*into)), list(chain(*casts)))
+        casts = into
     for lora, cast in zip(modules, casts, strict=True):
         lora.cast = cast
     try:
-        yield
+        yield casts
     finally:
         for lora in modules:
             lora.cast = None

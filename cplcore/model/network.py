@@ -136,9 +136,9 @@ def network_dropout(network: Network, probability: float, seed: int, pass_id: tu
 class PackedPass(nn.Module):
     """A network with its fused head. They are one module, so that FSDP gathers the head while it is in use."""
 
-    def __init__(self, network: Network, label_smoothing: float = 0.0) -> None:
+    def __init__(self, network: Network, label_smoothing: float = 0.0, temperature: float = 1.0) -> None:
         super().__init__()
-        self.network, self.label_smoothing = network, label_smoothing
+        self.network, self.label_smoothing, self.temperature = network, label_smoothing, temperature
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """Return each answer token's log-probability, as float32 [completions, longest answer], padded with zeros."""
@@ -148,7 +148,7 @@ class PackedPass(nn.Module):
             network.head,
             batch.targets,
             bias=network.head_bias,
-            temperature=1 / network.config.logit_scale,
+            temperature=self.temperature / network.config.logit_scale,
             softcap=network.config.final_logit_softcapping,
             label_smoothing=self.label_smoothing,
             backend=network.kernels.head,

@@ -54,10 +54,10 @@ def sample_candidates(
     from cplcore.decoding.generator import Generator
     from cplcore.decoding.sampler import Sampling
 
-    settings = settings.with_defaults(model.prompting.languages)
+    settings = settings.with_defaults(model.prompting.languages_and_termbase)
     generator = Generator(model, settings, Sampling(settings.temperature, settings.top_k, settings.top_p))
     metric = load_ranking_metric(metric_choice, settings, model.ranks, corpus, settings.consensus)
-    sentences = _usable_sentences(corpus, metric.needs_reference)
+    sentences = usable_sentences(corpus, metric.needs_reference)
     outside = outside_candidates(corpus, sentences, settings, systems)
     conditions = model.conditions_for(corpus, settings)
     folder.claim([CANDIDATES_FILE, PAIRS_FILE])
@@ -79,7 +79,7 @@ def sample_candidates(
     return candidates
 
 
-def _usable_sentences(corpus: Corpus, needs_reference: bool) -> list[Sentence]:
+def usable_sentences(corpus: Corpus, needs_reference: bool) -> list[Sentence]:
     if needs_reference:
         if all(sentence.ref is None for sentence in corpus):
             raise UserError(f"{no_references(corpus.name)}; {_NO_REFERENCE_ADVICE}")
@@ -222,6 +222,10 @@ def rank_by_metric(
         _check_document_order(records)
     sentences, texts = place_in_documents(rows), _texts(records)
     metric = load_ranking_metric(choice, settings, folder.ranks, sentences, consensus)
+    if metric.needs_columns:
+        raise UserError(
+            f"{records.source}: {metric.name} reads the corpus's columns, which candidates lack; sample again"
+        )
     if metric.needs_reference and (missing := sum(not (sentence.ref or "").strip() for sentence in sentences)):
         problem = f"{metric.name} needs references, and {missing} sentences have none"
         raise UserError(f"{records.source}: {problem}; {_NO_REFERENCE_ADVICE}")

@@ -36,7 +36,7 @@ from cplcore.preference.records import (
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import StrPath
 from cplcore.runtime.run_folder import RunFolder
-from cplcore.settings import DEFAULT_RANKING, MetricModels, SelectSettings
+from cplcore.settings import DEFAULT_RANKING, GrpoSettings, MetricModels, SelectSettings
 
 ALL_DIRECTIONS: dict[str, Any] = {"src_lang": None, "tgt_lang": None}  # the settings that filter out no direction
 _UNSPACED = regex.compile(
@@ -62,9 +62,11 @@ def repetition(text: str) -> float:
     return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
 
 
-def _failed_guard(text: str, sentence: CandidateSet, settings: SelectSettings) -> str | None:
-    """Return why the optional filters remove a candidate, if they do."""
-    baseline = sentence.ref if sentence.ref.strip() else sentence.src
+def reason_to_remove(text: str, src: str, ref: str | None, settings: SelectSettings | GrpoSettings) -> str | None:
+    """Return why an output is no sound translation, if it is empty, is a copy or fails a guard."""
+    baseline = ref if ref and ref.strip() else src
+    if fault := translation_fault(text, src, ref):
+        return fault
     if settings.max_repetition is not None and repetition(text) - repetition(baseline) > settings.max_repetition:
         return "repetitive"
     if settings.min_length_ratio and count_words(text) < settings.min_length_ratio * count_words(baseline):
@@ -144,8 +146,7 @@ def sentence_pairs(sentence: CandidateSet, settings: SelectSettings, counts: Sel
     counts.sentences += 1
     usable = []
     for candidate in sentence.candidates:
-        text = candidate.text
-        if fault := translation_fault(text, sentence.src, sentence.ref) or _failed_guard(text, sentence, settings):
+        if fault := reason_to_remove(candidate.text, sentence.src, sentence.ref, settings):
             counts.removed_candidates[fault] += 1
         else:
             usable.append(candidate)

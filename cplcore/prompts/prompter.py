@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from cplcore.corpus.corpus import Corpus, Document, Fields, Segment, Sentence, place_in_documents
 from cplcore.corpus.languages import language_code, language_name, require_language, same_language
+from cplcore.corpus.termbase import read_termbase
 from cplcore.method import CONDITIONS, Condition
 from cplcore.prompts.prompt_file import BUILT_IN_FIELDS, LANGUAGE_FIELDS, Wording, field_names, fill_fields
 from cplcore.prompts.tokens import ModelTokenizer, Prompt, Turn, as_turns
@@ -106,6 +107,9 @@ class Prompter:
                 return language_code(getattr(self.direction(sentence.direction), name.replace("code", "lang")))
             case "instruction" if not self.settings.prompt_file:
                 return fill_fields(INSTRUCTIONS[variant % len(INSTRUCTIONS)], partial(self._field, sentence, variant))
+            case "terms" if self.settings.termbase:
+                termbase = read_termbase(self.settings.termbase, self.direction(sentence.direction))
+                return termbase.describe(sentence.src) or self.wording.defaults.get(name, "")
         return self._row_field(sentence, name)
 
     def _row_field(self, sentence: Sentence, name: str, file: object = None) -> str:
@@ -115,9 +119,10 @@ class Prompter:
             f"{file}:{sentence.line}" if file and sentence.line else f"sentence {sentence.name}"
         )
         hint = did_you_mean(name, {*BUILT_IN_FIELDS, *sentence.fields} - {name})
+        source = "with --termbase, " if name == "terms" else ""
         raise UserError(
             f"{where}: the prompt's field {name!r} is missing or empty{hint}; "
-            "give it in the row, or under [defaults] in the prompt file"
+            f"give it {source}in the row, or under [defaults] in the prompt file"
         )
 
     def conditions_for(self, corpus: Corpus, settings: ConditionSettings) -> tuple[Condition, ...]:
@@ -137,8 +142,9 @@ class Prompter:
         return conditions
 
     def _require_fields(self, corpus: Corpus, names: set[str]) -> None:
-        row_fields = sorted(names - BUILT_IN_FIELDS) if self.settings.prompt_file else []
-        needs_languages = names & LANGUAGE_FIELDS or not self.settings.prompt_file
+        from_termbase = names & {"terms"} if self.settings.termbase else set()
+        row_fields = sorted(names - BUILT_IN_FIELDS - from_termbase) if self.settings.prompt_file else []
+        needs_languages = names & LANGUAGE_FIELDS or from_termbase or not self.settings.prompt_file
         for sentence in corpus:
             if needs_languages and not all(sentence.direction.or_else(self.settings.direction)):
                 if sentence.fields.where and any(all(other.direction) for other in corpus):

@@ -141,7 +141,7 @@ def _check_stage(stage: Stage, checked: set[str]) -> None:
 
     if "prompt_file" in values and is_available(options.prompt_file):
         read_prompt_file(options.prompt_file)
-    if "data" in values and (stage.command != "train" or options.objective == "sft"):
+    if "data" in values and (stage.command != "train" or options.objective in ("sft", "grpo")):
         for files in options.corpora():
             if all(map(is_available, filter(None, (files.data, files.ref, files.docs)))):
                 files = files.model_copy(update={"data": Path(files.data)})
@@ -159,7 +159,9 @@ def _check_stage(stage: Stage, checked: set[str]) -> None:
     given = options.part(MetricSettings)
     settings = given.model_copy(update=given.direction.or_else(Direction("fr", "en")).languages)
     for name in stage.metrics:
-        if is_first_use(name, settings):
+        # A termbase has its own languages, and may be an earlier stage's.
+        can_load = name != "terms" or not given.termbase or (all(given.direction) and is_available(given.termbase))
+        if can_load and is_first_use(name, settings):
             load_metric(name, settings, Ranks("cpu"))
     if values.get("consensus") or values.get("mbr"):
         Consensus(load_metric(options.mbr_metric if "mbr" in values else options.metric, settings, Ranks("cpu")))

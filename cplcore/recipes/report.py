@@ -28,6 +28,11 @@ _NON_DIRECTION_COLUMNS = {"model", "system", "output", "metric", "mean"}
 # Each chart's lines, by their keys in metrics.jsonl.
 _CURVES: dict[str, dict[str, str]] = {
     "loss": {"loss": "training", "valid/loss": "validation"},
+    "reward": {"reward": "mean", "reward_std": "spread in a group"},
+    "shares": {"equal_rewards": "groups with equal rewards", "cut_off": "outputs cut off", "faulty": "faulty outputs"},
+    "output length": {"output_tokens": "tokens"},
+    "distance from the start": {"kl": "KL a token"},
+    "seconds": {"sample_seconds": "sampling", "score_seconds": "scoring", "train_seconds": "training"},
     "accuracy": {f"{kind}/accuracy": kind for kind in KINDS},
     "margin": {f"{kind}/margin": kind for kind in KINDS},
     "log-probability": {"chosen_logprob": "chosen", "rejected_logprob": "rejected"},

@@ -14,6 +14,7 @@ from cplcore.cli.options import SUBCOMMANDS
 from cplcore.cli.parsing import checked_table
 from cplcore.corpus.directions import direction_names
 from cplcore.corpus.languages import language_code, language_pair
+from cplcore.metrics import part_names
 from cplcore.recipes.recipe_file import (
     EACH,
     EACH_DIRECTION,
@@ -25,7 +26,7 @@ from cplcore.recipes.recipe_file import (
     RecipeFile,
 )
 from cplcore.runtime.errors import UserError, did_you_mean
-from cplcore.settings import MBR_OPTIONS, ONLY_TO_TRANSLATE, Direction, File
+from cplcore.settings import MBR_OPTIONS, ONLY_TO_TRANSLATE, Direction, File, GrpoSettings
 
 SEED_AXIS = "seed"  # the axis over which the report takes the mean
 _COMMANDS = "corpus", "init", "train", "sample", "rounds", "eval", "export"
@@ -58,11 +59,15 @@ class Stage:
         options = self.options()
         if self.command == "eval":
             qe_metric = options.qe_metric if "qe" in options.rerank else None
-            return [*options.metrics, *filter(None, (qe_metric, options.mbr_metric if options.mbr else None))]
-        if self.command in ("train", "rounds"):
-            return [*filter(None, (options.valid_metric, getattr(options, "metric", None)))]
-        scores = self.command == "sample" and ("metric" in self.values or options.consensus or not options.candidates)
-        return [options.metric] if scores else []
+            names = [*options.metrics, qe_metric, options.mbr_metric if options.mbr else None]
+        elif self.command in ("train", "rounds"):
+            names = [options.valid_metric, options.metric if self.command == "rounds" or options.is_online else None]
+        else:
+            scores = self.command == "sample" and (
+                "metric" in self.values or options.consensus or not options.candidates
+            )
+            names = [options.metric] if scores else []
+        return [part for name in names if name for part in part_names(name)]
 
 
 _Copies = dict[str, list[Stage]]  # what a name stands for: all copies of a stage, or one of them
@@ -258,10 +263,15 @@ def _merged_settings(command: str, table: Assignments, variant: Assignments, com
         inherited -= {"ref", "docs", "columns", "encoding"}  # these describe the corpus that an earlier stage read
         if "directions" in common and "," in ",".join(map(str, common["directions"].as_list)):
             inherited -= {"directions"}  # each row of a mix now names its direction
-    if "objective" in given and given["objective"].value in ("lm", "sft"):
+    objective = (common | given)["objective"].value if "objective" in common | given else None
+    if objective in ("lm", "sft", "grpo"):
         inherited -= {"loss", "target_margin"}  # so that `--set loss=dpo` reaches only preference training
-    if command == "train" and not {*given, *common} & {"valid_corpus", "valid_metric"}:
-        inherited -= ONLY_TO_TRANSLATE  # or a change of them would have the stage trained again
+    if objective == "grpo":
+        inherited -= {"beta", "nll", "label_smoothing"}
+    elif command == "train":  # a change of an option that it does not use must not have the stage trained again
+        inherited -= GrpoSettings.model_fields.keys()
+        if not {*given, *common} & {"valid_corpus", "valid_metric"}:
+            inherited -= ONLY_TO_TRANSLATE
     given = {key: given[key] for key in given if key not in _STAGE_KEYS and (key in table or key in inherited)}
     return {key: setting for key, setting in common.items() if key in inherited} | given
 

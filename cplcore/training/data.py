@@ -1,4 +1,4 @@
-"""Reading what each objective trains on (pairs, corpora, conversations or plain text), and mixing several sources."""
+"""Reading what each objective trains on (pairs, post-edits, corpora, conversations or text), and mixing sources."""
 
 import hashlib
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cplcore.corpus.directions import direction_names
 from cplcore.corpus.formats import read_plain_lines
 from cplcore.corpus.reading import as_corpus, check_language_labels
 from cplcore.preference.pairs import read_pairs
+from cplcore.preference.post_edits import edited_sentences, holds_post_edits
 from cplcore.preference.records import Pair, Records
 from cplcore.prompts.conversations import holds_conversations, read_conversations
 from cplcore.prompts.prompter import Prompter
@@ -45,9 +47,14 @@ def _rows(source: TrainingData) -> Path | InMemory:
     return InMemory(source) if isinstance(source, list) else Path(source.data or "")
 
 
-def has_ready_prompts(source: TrainingData) -> bool:
-    """Tell whether SFT data is conversations, and not a corpus for which we write the prompts."""
-    return holds_conversations(_rows(source))
+def is_corpus(source: TrainingData, settings: TrainSettings, languages: dict[str, str] | None = None) -> bool:
+    """Tell whether we write the prompts for this data. Conversations and pairs bring their own, and text has none."""
+    if settings.objective == "sft":
+        return not holds_conversations(_rows(source))
+    if settings.on_pairs and not isinstance(source, Corpus):
+        files = source if isinstance(source, CorpusFiles) else CorpusFiles()
+        return holds_post_edits(_rows(source), files.with_defaults(languages or {}))
+    return settings.objective != "lm"
 
 
 def load_groups(
@@ -62,16 +69,23 @@ def load_groups(
 
     `languages` are those that the user gave. They select among the rows, which an adapter's languages do not.
     """
-    reader, names = _Reader(settings, prompter, ranks, flag, languages or {}), [str(_rows(s)) for s in sources]
-    if settings.objective == "sft":
-        corpora = [source for source in sources if isinstance(source, CorpusFiles) and not has_ready_prompts(source)]
-        check_language_labels([files.with_adapter_languages(prompter.settings.languages) for files in corpora])
+    reader = _Reader(settings, prompter, ranks, flag, languages or {})
+    corpora = [source for source in sources if isinstance(source, CorpusFiles) and is_corpus(source, settings)]
+    check_language_labels([files.with_adapter_languages(prompter.settings.languages) for files in corpora])
     if settings.objective != "lm":
         loaded = [reader.read_examples(source) for source in sources]
     elif settings.mix_temperature:
         loaded = [reader.read_plain_texts([source]) for source in sources]
     else:
         loaded = [reader.read_plain_texts(sources)]
+    return mix_groups(loaded, sources, settings)
+
+
+def mix_groups(
+    loaded: list[tuple[list[Group], int]], sources: Sequence[TrainingData], settings: TrainSettings
+) -> tuple[list[Group], int]:
+    """Join the sources' groups, with their weights in a mix, and add up the counts of what was too long."""
+    names = [str(source.name if isinstance(source, Corpus) else _rows(source)) for source in sources]
     by_source, dropped = [groups for groups, _ in loaded], sum(count for _, count in loaded)
     groups, cause = list(chain.from_iterable(by_source)), f"longer than --max-length {settings.max_length}"
     if not groups:
@@ -121,10 +135,10 @@ class _Reader:
     languages: dict[str, str]
 
     def read_examples(self, source: TrainingData) -> tuple[list[Group], int]:
-        if self.settings.on_pairs:
-            examples = list(self._from_pairs(source))
+        if is_corpus(source, self.settings, self.prompter.settings.languages):
+            examples = self._from_corpus(source)
         else:
-            examples = self._from_conversations(source) if has_ready_prompts(source) else self._from_corpus(source)
+            examples = list(self._from_pairs(source)) if self.settings.on_pairs else self._from_conversations(source)
         # Numbers stand for the names, which may hold a path that differs from node to node.
         numbers: dict[str, int] = {}
         self._require_same_on_all_ranks((numbers.setdefault(name, len(numbers)), *rest) for name, *rest in examples)
@@ -170,20 +184,31 @@ class _Reader:
 
     def _from_corpus(self, source: TrainingData) -> list[TextExample]:
         corpus = as_corpus(source, self.languages, self.prompter.settings.languages)
-        sentences, conditions = corpus.complete_sentences(), self.prompter.conditions_for(corpus, self.settings)
+        if not self.settings.on_pairs:
+            answers = [(sentence, [sentence.ref]) for sentence in corpus.complete_sentences()]
+        elif self.settings.beta_by_difficulty:
+            raise UserError(f"{corpus.name}: --beta-by-difficulty needs scores, and post-edits have none")
+        else:
+            answers = [(sentence, [sentence.ref, output]) for sentence, output in edited_sentences(corpus)]
+        sentences, beta = [sentence for sentence, _ in answers], self.settings.beta if self.settings.on_pairs else 0.0
+        if not (
+            conditions := list(filter(self.settings.kind_weight, self.prompter.conditions_for(corpus, self.settings)))
+        ):
+            raise UserError(f"{corpus.name}: --condition and the --weight options leave out all its pairs")
         documents = dict.fromkeys(sentence.document for sentence in sentences)
         rows = ((row.src, row.ref, row.direction, row.fields) for document in documents for row in document)
         self._require_same_on_all_ranks(chain(conditions, sentences, rows))
 
-        def write_prompts(shard: Sequence[tuple[int, Sentence]]) -> list[TextExample]:
+        def write_prompts(shard: Sequence[tuple[int, tuple[Sentence, list[Any]]]]) -> list[TextExample]:
             examples = []
-            for number, sentence in shard:
+            for number, (sentence, texts) in shard:
                 for condition in conditions:
-                    completion = self.prompter.prompt(sentence, condition, variant=number), sentence.ref or ""
-                    examples.append(TextExample(sentence.name, condition, (completion,), direction=sentence.direction))
+                    prompt = self.prompter.prompt(sentence, condition, variant=number)
+                    completions = tuple((prompt, text) for text in texts)
+                    examples.append(TextExample(sentence.name, condition, completions, beta, False, sentence.direction))
             return examples
 
-        return self.ranks.map_shards(list(enumerate(sentences)), write_prompts)  # cutting a context tokenises it
+        return self.ranks.map_shards(list(enumerate(answers)), write_prompts)  # cutting a context tokenises it
 
     def _from_conversations(self, source: TrainingData) -> list[TextExample]:
         has_other_files = isinstance(source, CorpusFiles) and (source.ref or source.docs or source.both_directions)

@@ -34,6 +34,7 @@ class Example(NamedTuple):
     kind: str
     indices: tuple[int, ...]
     beta: float = 0.0
+    advantage: float = 0.0  # in GRPO
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +157,7 @@ def fingerprint(groups: Iterable[Group]) -> str:
     """Return a hash of every example and token that training would see."""
     summary = hashlib.sha256()
     for group in groups:
-        summary.update(repr([tuple(example) for example in group.examples]).encode())
+        summary.update(repr([example[:3] for example in group.examples]).encode())
         for prompt, answer in group.completions:
             summary.update(prompt.tobytes() + b"|" + answer.tobytes() + b";")
     return summary.hexdigest()[:16]

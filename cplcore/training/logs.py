@@ -40,7 +40,8 @@ class StepLog:
         if self.path:
             with naming_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(self.lines[-1]) + "\n")
-        self.bar.set_postfix_str(f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:.0f} tokens/s", False)
+        shown = "reward" if "reward" in metrics else "loss"
+        self.bar.set_postfix_str(f"{shown} {metrics[shown]:.4f}, {metrics['tokens_per_second']:.0f} tokens/s", False)
         self.bar.update()
         if self.tensorboard:
             for name, value in metrics.items():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from cplcore.defaults import paper_batch_size, training_defaults
+from cplcore.defaults import GRPO_BATCH_SIZE, paper_batch_size, training_defaults
 from cplcore.method import LOSSES
 from cplcore.model.backends import planned_kernels
 from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS, default_budget, footprint
@@ -19,8 +19,9 @@ from cplcore.model.packing import packed_tokens, unpacked_tokens
 from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
 from cplcore.runtime.errors import UserError, did_you_mean, flag, log
 from cplcore.settings import KernelSettings, TrainSettings
-from cplcore.training.data import TrainingData, load_groups
+from cplcore.training.data import TrainingData, load_groups, mix_groups
 from cplcore.training.examples import Group, count_examples
+from cplcore.training.rollouts import Rollouts, expected_groups
 from cplcore.training.schedule import Plan, endless_steps, passes_by_rank, steps_per_epoch
 
 
@@ -36,6 +37,8 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     }
     if not (settings.epochs or settings.max_steps):
         changes["epochs"] = 2 if settings.on_pairs else 1
+    if settings.is_online:
+        changes["batch_size"] = settings.batch_size or GRPO_BATCH_SIZE
     if settings.warmup is None and not settings.warmup_steps:
         changes["warmup"] = 0.1 if settings.on_pairs else 0.03
     settings = settings.model_copy(update=changes).with_defaults({"nll": LOSSES[settings.loss].default_nll})
@@ -67,12 +70,19 @@ def lora_spec(model: Model, settings: TrainSettings) -> LoraSpec:
 
 
 def make_plan(
-    model: Model, sources: Sequence[TrainingData], held_out: TrainingData | None, settings: TrainSettings
+    model: Model,
+    sources: Sequence[TrainingData],
+    held_out: TrainingData | None,
+    settings: TrainSettings,
+    rollouts: Rollouts | None = None,
 ) -> Plan:
     """Read and tokenise the data, choose the defaults that depend on its size, and count the steps."""
     load = partial(load_groups, prompter=model.prompter, ranks=model.ranks, languages=model.settings.languages)
     first_batch_size = {"batch_size": settings.batch_size or paper_batch_size(settings.on_pairs)}
-    groups, dropped = load(sources, settings.model_copy(update=first_batch_size))
+    if rollouts:
+        groups, dropped = mix_groups(list(map(rollouts.read, rollouts.corpora)), rollouts.corpora, settings)
+    else:
+        groups, dropped = load(sources, settings.model_copy(update=first_batch_size))
     defaults = _defaults_for_data(model, settings, groups)
     settings = settings.model_copy(update=first_batch_size | defaults)
     assert settings.batch_size
@@ -116,12 +126,14 @@ def describe_plan(
 
     simulated = min(plan.steps, _MAX_SIMULATED_STEPS)
     steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), simulated))
+    if settings.is_online:
+        steps = [expected_groups(step, settings.samples) for step in steps]
     scale, about = plan.steps / simulated, "about " if plan.steps > simulated else ""
     unpacked = sum(
         unpacked_tokens(group.completions[index] for example in group.examples for index in example.indices)
         for group in chain.from_iterable(steps)
     )
-    columns = []
+    columns, groups = [], list(chain(*steps)) if settings.is_online else plan.groups
     for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
         memory = footprint(network, dtype, device, ranks, settings.lora_dropout)
         budget = settings.micro_batch_tokens or (
@@ -135,7 +147,7 @@ def describe_plan(
             "working space": memory.working,
             "the largest pass": max(passes) * memory.bytes_per_token,
             "a rank in all": memory.at(max(passes)),
-            "the same at a sentence a pass": memory.at(max(group.tokens for group in plan.groups)),
+            "the same at a sentence a pass": memory.at(max(group.tokens for group in groups)),
         }
         column = {
             "Ranks": str(ranks),
@@ -154,6 +166,10 @@ def describe_plan(
         "",
         f"Memory is an estimate, for {dtype_name(dtype)} on a {'GPU' if device.type == 'cuda' else 'CPU'}.",
     ]
+    if settings.is_online:
+        lines.append(
+            "Outputs count as long as the references, or else the sources. The KV cache and the metric are extra."
+        )
     if not (has_device or settings.micro_batch_tokens):
         lines.append("On a GPU with less, the passes shrink to fit, as far as the last row.")
     elif device.type == "cpu" and running.device == "auto":

@@ -21,7 +21,7 @@ from cplcore.model.network import Network
 from cplcore.model.tensors import full_tensor
 from cplcore.runtime.errors import log, without_log
 from cplcore.settings import RECORDED_PROMPTING, DecodeSettings, Direction, TrainSettings
-from cplcore.training.data import TrainingData, has_ready_prompts, load_groups
+from cplcore.training.data import TrainingData, load_groups
 from cplcore.training.examples import Group
 from cplcore.training.plan import lora_spec
 from cplcore.training.schedule import Plan
@@ -32,10 +32,15 @@ class TrainedWeights:
     """The weights that a trainer is changing. All ranks make every call."""
 
     def __init__(
-        self, model: Model, trainer: Trainer, sources: Sequence[TrainingData], plan: Plan, out: Path | None
+        self,
+        model: Model,
+        trainer: Trainer,
+        sources: Sequence[TrainingData],
+        plan: Plan,
+        wrote_prompts: bool,
+        out: Path | None,
     ) -> None:
         self.model, self.network, self.settings, self.out = model, trainer.network, trainer.settings, out
-        wrote_prompts = self.settings.objective == "sft" and not all(map(has_ready_prompts, sources))
         base = model.open_weights().fingerprint if self.settings.lora_rank else None
         self.metadata = AdapterMetadata.from_json(prompting_to_record(model, plan.directions, wrote_prompts), base)
         self._best: Adapter | None = None
@@ -135,7 +140,7 @@ def _context_probes(
     has_context = any(example.kind != "sent" for group in plan.groups for example in group.examples)
     if model.config.follows_instructions or not (has_context or model.learned_context):
         return None
-    if not (wrote_prompts and settings.condition in CONDITIONS):
+    if settings.is_online or not (wrote_prompts and settings.condition in CONDITIONS):
         return plan.groups
     with without_log():
         both = settings.model_copy(update={"condition": None})
@@ -150,7 +155,8 @@ def _can_use_context(model: Model, groups: Sequence[Group]) -> bool:
     probes = []
     for parts in by_sentence.values():
         prompts = sorted((completion.prompt for group in parts for completion in group.completions), key=len)
-        if len(prompts[0]) < len(prompts[-1]):
+        has_reference = len(parts[0].completions[0].answer)  # in GRPO it may lack one
+        if has_reference and len(prompts[0]) < len(prompts[-1]):
             # Both conditions' chosen answers are references, so that neither condition is favoured.
             answers = [group.completions[example.indices[0]].answer for group in parts for example in group.examples]
             probes.append((prompts[0], prompts[-1], answers))

@@ -1,6 +1,7 @@
 """A training run, set up from a user's data and settings: its checks, its record, its trainer, and then the loop."""
 
 from collections.abc import Sequence, Set
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,23 +25,27 @@ from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_folder import TRAINING_OUTPUTS, RunFolder, read_run_record
 from cplcore.settings import EXECUTION_SETTINGS, PromptSettings, TrainAndTranslateSettings, TrainSettings
 from cplcore.training.checkpoints import reference_logprobs
-from cplcore.training.data import as_training_data
+from cplcore.training.data import as_training_data, is_corpus
 from cplcore.training.examples import count_examples
 from cplcore.training.logs import wandb_record, wandb_run
 from cplcore.training.loop import train_loop
 from cplcore.training.parallel import DataParallel, Replicated, Sharded
 from cplcore.training.plan import lora_spec, make_plan, with_run_defaults
 from cplcore.training.results import TrainedWeights
+from cplcore.training.rollouts import Rollouts
 from cplcore.training.schedule import Plan
 from cplcore.training.trainer import Trainer, all_reduce_length
 from cplcore.training.validation import TranslatedValidation, translated_validation, validate_step
 
 # These may be moved or renamed between the parts of a run: it is their contents that are compared.
-_COMPARED_BY_CONTENTS = {"model", "adapter"}
+_COMPARED_BY_CONTENTS = {"model", "adapter", "termbase"}
 _INPUT_LABELS = {
     "identity": "--model (its config, weights, tokenizer or template)",
     "weights": "--model (its weights)",
     "valid_corpus": "--valid-corpus (or of the settings that translate and score it)",
+    "rewarded_data": "--data (or of --max-new-tokens or --length-ratio)",
+    "metric": "--metric (its model, termbase or settings)",
+    "metric_code": "--metric (its code)",
 }
 
 
@@ -54,10 +59,11 @@ def run_training(
     valid_corpus: Data | None = None,
     valid_metric: MetricChoice | None = None,
     custom_loss: PairLoss | None = None,
+    reward: MetricChoice | None = None,
 ) -> list[dict[str, float]]:
     """Train, or resume the folder's run, and give the model the result. Return the metrics of the steps that ran."""
     if valid_corpus is not None and not valid_metric:
-        valid_metric = "chrf"
+        valid_metric = (reward or given.metric) if given.is_online else "chrf"
     given = given.model_copy(update={"valid_metric": metric_name(valid_metric) if valid_metric else None})
     settings = with_run_defaults(given.part(TrainSettings), model)
     sources = list(map(as_training_data, data))
@@ -67,9 +73,10 @@ def run_training(
     settings = _with_previous_defaults(settings, model, folder)
     translated = translated_validation(model, held_out if valid_corpus is None else valid_corpus, valid_metric, given)
     with stopwatch.loading():
-        plan = make_plan(model, sources, held_out, settings)
+        rollouts = Rollouts(model, sources, reward or given.metric, given) if settings.is_online else None
+        plan = make_plan(model, sources, held_out, settings, rollouts)
     settings = settings.model_copy(update=plan.chosen_defaults | {"batch_size": plan.batch_size})
-    run = _describe_run(model, plan, settings, translated, custom_loss)
+    run = _describe_run(model, plan, settings, translated, custom_loss, rollouts)
     _claim_folder(folder, run, model, plan)
     if finished := folder.on_main(finished_result):
         log.info("%s is already finished", folder.path)
@@ -78,23 +85,32 @@ def run_training(
         else:
             model.use_adapter(finished)
         return []
-    if chosen := plan.chosen_defaults | (model.chosen_window if settings.objective == "sft" else {}):
+    wrote_prompts = any(is_corpus(source, settings, model.prompting.languages) for source in sources)
+    if chosen := plan.chosen_defaults | (model.chosen_window if wrote_prompts else {}):
         log.info("for this model and %d %s, chose %s", count_examples(plan.groups), settings.noun, as_flags(chosen))
 
+    if rollouts:
+        rollouts.try_metric(plan)
     kernels = model.check_kernels(not settings.lora_rank, settings.label_smoothing)
     folder.save_record(**run, **kernels.record(folder.previous), **wandb_record(settings.wandb, folder.previous))
-    with wandb_run(settings.wandb, folder) as wandb:
+    with wandb_run(settings.wandb, folder) as wandb, ExitStack() as cleanup:
         too_large = "the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"
         with out_of_memory_advice(too_large), stopwatch.loading():
             trainer = build_trainer(model, settings, custom_loss)
+            if rollouts:
+                rollouts.attach(trainer, plan)
+                cleanup.callback(rollouts.close)
         lower = f"lower --micro-batch-tokens (now {trainer.token_budget}) or --max-length (now {settings.max_length})"
         with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
             if LOSSES[settings.loss].needs_reference:
                 trainer.reference = reference_logprobs(trainer, plan, model.sampled_key, folder.path)
-            weights = TrainedWeights(model, trainer, sources, plan, folder.path)
+            weights = TrainedWeights(model, trainer, sources, plan, wrote_prompts, folder.path)
             has_validation = plan.validation or translated
             validate = partial(validate_step, trainer, plan, translated, weights) if has_validation else None
-            return train_loop(trainer, plan, folder.path, validate, weights.save_result, wandb)
+            lines = train_loop(trainer, plan, folder.path, validate, weights.save_result, wandb, rollouts)
+    if rollouts:  # decoding may have had to go without its graphs
+        folder.save_record(run["settings"], **rollouts.generator.record())
+    return lines
 
 
 def build_trainer(model: Model, settings: TrainSettings, custom_loss: PairLoss | None = None) -> Trainer:
@@ -105,7 +121,7 @@ def build_trainer(model: Model, settings: TrainSettings, custom_loss: PairLoss |
         if not model.adapter:
             inject_lora(network, lora_spec(model, settings))
             initialise_lora(network, settings.seed)
-        packed_pass = PackedPass(network, settings.label_smoothing)
+        packed_pass = PackedPass(network, settings.label_smoothing, settings.temperature)
         parallel = Replicated(packed_pass, model.ranks, all_reduce_length(model.ranks.size))
     else:
         checkpoint = model.open_weights()
@@ -161,9 +177,10 @@ def _describe_run(
     settings: TrainSettings,
     translated: TranslatedValidation | None,
     custom_loss: PairLoss | None,
+    rollouts: Rollouts | None,
 ) -> dict[str, Any]:
     """Return what run.json is to say of this run. Refuse ranks that have read different inputs."""
-    inputs = model.fingerprints | plan.fingerprints
+    inputs = model.fingerprints | plan.fingerprints | (rollouts.fingerprints if rollouts else {})
     inputs |= {"identity": model.identity, "weights": model.open_weights().full_hash}
     if translated:
         inputs["valid_corpus"] = translated.fingerprint
@@ -198,7 +215,13 @@ def _claim_folder(folder: RunFolder, run: dict[str, Any], model: Model, plan: Pl
             raise UserError(f"the model already has the result of {folder.path}; to go on, choose another --out")
         languages = {name_or_code(code) for direction in plan.directions for code in direction.languages.values()}
         legacy.upgrade_training_record(folder, run, model, languages)
+        earlier, code = folder.previous["inputs"], run["inputs"].get("metric_code")
+        is_mended = code and earlier.get("metric_code") != code and not folder.on_main(finished_result)
+        if is_mended:  # a reward that has raised an error must be mended before the run can go on
+            earlier["metric_code"] = code
         require_same_run(folder, run)
+        if is_mended:
+            log.warning("the code of --metric has changed; the remaining steps use it as it is now")
 
 
 def require_same_run(folder: RunFolder, run: dict[str, Any], may_differ: Set[str] = frozenset()) -> None:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from cpl_kernels._common.backends import Backend
-from cplcore.method import KINDS, LOSSES, PairLogprobs, PairLoss, step_weights
+from cplcore.method import KINDS, LOSSES, PairLogprobs, PairLoss, grpo_loss, step_weights
 from cplcore.model.costs import default_budget, footprint
-from cplcore.model.lora import adapter_cast_once, lora_dropout
+from cplcore.model.lora import adapter_cast_once, adapter_weights, lora_dropout
 from cplcore.model.network import Network, network_dropout
 from cplcore.model.tensors import full_tensor
 from cplcore.runtime.devices import DeviceEvent, peak_memory_bytes, peak_tflops, to_device
@@ -29,6 +29,7 @@ from cplcore.training.schedule import passes_by_rank
 
 # A micro-batch reports the sum of each of these over its examples of each kind.
 STATISTICS = ("weighted_loss", "loss", "nll", "accuracy", "margin", "chosen_logprob", "rejected_logprob")
+_ANSWER_STATISTICS = (*STATISTICS[:3], "kl")  # in their place, where an example is one answer
 TOTALS_SHAPE = (len(KINDS), len(STATISTICS))
 _TOTALS_SIZE = math.prod(TOTALS_SHAPE)
 _TIE = 1e-4  # DPO's margins begin at 0 but for rounding, which must not pass for accuracy
@@ -37,7 +38,7 @@ _TIE = 1e-4  # DPO's margins begin at 0 but for rounding, which must not pass fo
 class StepObjective:
     """The weight of each example in a step's loss, from the examples of all ranks.
 
-    With a `pair_loss`, an example is a pair. Without, it is one answer, and its loss is its NLL.
+    With a `pair_loss`, an example is a pair. Without, it is one answer, and its loss is its NLL or GRPO's.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class StepObjective:
         self.settings, self.pair_loss, self.reference = settings, pair_loss, reference
         self.examples = Counter(example.kind for group in groups for example in group.examples)
         self.kinds = sorted(self.examples)
-        # The loss is a mean over examples, or in SFT over the answers' tokens.
+        # The loss is a mean over examples, or in SFT and GRPO over the answers' tokens.
         self.per_token = not pair_loss and settings.nll == "mean"
         self.counts = Counter[str]()
         for group in groups:
@@ -62,13 +63,16 @@ class StepObjective:
     def metrics(self, totals: list[float]) -> dict[str, float]:
         """Return the step's line in metrics.jsonl, from the statistics summed over all micro-batches and ranks."""
         sums, noun = np.reshape(totals, TOTALS_SHAPE), self.settings.noun
+        column = (STATISTICS if self.pair_loss else _ANSWER_STATISTICS).index
         names: Sequence[str] = STATISTICS[1:]
-        if not self.pair_loss:  # a smoothed loss is no likelihood
+        if self.settings.is_online:
+            names, noun = ("loss", "nll", "kl") if self.settings.kl else ("loss", "nll"), "samples"
+        elif not self.pair_loss:  # a smoothed loss is no likelihood
             names = ("loss",) if self.settings.label_smoothing else ("loss", "nll")
-        metrics = {name: sums[:, STATISTICS.index(name)].sum() / self.counts.total() for name in names}
+        metrics = {name: sums[:, column(name)].sum() / self.counts.total() for name in names}
         metrics |= {"loss": sums[:, 0].sum(), noun: self.examples.total()}
         for kind, row in zip(self.kinds, sums, strict=False):
-            metrics |= {f"{kind}/{name}": row[STATISTICS.index(name)] / self.counts[kind] for name in names}
+            metrics |= {f"{kind}/{name}": row[column(name)] / self.counts[kind] for name in names}
             metrics[f"{kind}/{noun}"] = self.examples[kind]
         return {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
 
@@ -80,7 +84,7 @@ class MicroBatch:
         self.objective = objective
         self.completions, examples = concatenate_groups(groups)
         self.packed = network.pack(self.completions, device)
-        self.reference = None
+        self.reference: Tensor | None = None  # DPO's sums, or GRPO's log-probability of each token
         if objective.reference:
             reference = [objective.reference[completion_key(completion)] for completion in self.completions]
             self.reference = to_device(reference, device, torch.float32)
@@ -91,9 +95,11 @@ class MicroBatch:
         nll_is_mean = objective.settings.nll != "sum" and not objective.per_token
         nll_scale = 1 / lengths[0] if nll_is_mean else np.ones(len(examples))
         weights = [objective.weights[example.kind] for example in examples]
-        betas = [example.beta for example in examples]
-        table = to_device(np.array([nll_scale, weights, betas, *lengths]), device, torch.float32)  # in one copy
-        (self.nll_scale, self.weights, self.beta), self.lengths = table[:3], table[3:]
+        betas, advantages = [example.beta for example in examples], [example.advantage for example in examples]
+        table = to_device(
+            np.array([nll_scale, weights, betas, advantages, *lengths]), device, torch.float32
+        )  # one copy
+        (self.nll_scale, self.weights, self.beta, self.advantages), self.lengths = table[:4], table[4:]
         kind_mask = np.arange(len(KINDS))[:, None] == [objective.kinds.index(example.kind) for example in examples]
         self.kind_mask = to_device(kind_mask, device, torch.float32)
 
@@ -102,8 +108,11 @@ class MicroBatch:
         settings, pair_loss = self.objective.settings, self.objective.pair_loss
         logprobs = token_logprobs.sum(1)
         nll = -logprobs.index_select(0, self.indices[0]) * self.nll_scale
-        losses, pair_statistics = nll, [torch.zeros_like(nll)] * 4
-        if pair_loss:
+        losses, more_statistics = nll, [torch.zeros_like(nll)] * 4
+        if settings.is_online:  # each example has an answer of its own, in the same order
+            start = token_logprobs.detach() if self.reference is None else self.reference
+            losses, more_statistics[0] = grpo_loss(token_logprobs, start, self.advantages, settings.kl)
+        elif pair_loss:
             nll_term = torch.zeros_like(nll) if settings.nll == "none" else nll
             pairs = PairLogprobs(
                 logprobs,
@@ -116,9 +125,9 @@ class MicroBatch:
                 settings.target_margin,
             )
             losses = pair_loss(pairs)
-            pair_statistics = self._pair_statistics(logprobs.detach()[self.indices])
+            more_statistics = self._pair_statistics(logprobs.detach()[self.indices])
         weighted = losses * self.weights
-        statistics = torch.stack([weighted, losses, nll, *pair_statistics]).detach()
+        statistics = torch.stack([weighted, losses, nll, *more_statistics]).detach()
         return weighted.sum(), (self.kind_mask[:, None] * statistics).sum(2)
 
     def _pair_statistics(self, logprobs: Tensor) -> list[Tensor]:
@@ -161,6 +170,8 @@ class Trainer:
         self.ranks, self.device = parallel.ranks, parallel.ranks.device
         self.pair_loss = (custom_loss or LOSSES[settings.loss].function) if settings.on_pairs else None
         self.reference: dict[str, float] | None = None  # DPO's log-probabilities, by `completion_key`
+        needs_start = settings.is_online and settings.kl > 0
+        self.start_weights = [weight.detach().clone() for weight in parallel.parameters] if needs_start else []
         self.peak_tflops = settings.peak_tflops or peak_tflops(self.device, dtype)
         self.optimizer = torch.optim.AdamW(
             parallel.parameters, settings.lr, (0.9, settings.adam_beta2), weight_decay=settings.weight_decay, fused=True
@@ -169,8 +180,13 @@ class Trainer:
         # was queued behind a failed one changes no weight either.
         self._found_inf = self.optimizer.found_inf = torch.zeros((), device=self.device)  # type: ignore[attr-defined]
         self.ranks.all_reduce_sum(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
-        memory = footprint(self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
-        self.token_budget = settings.micro_batch_tokens or min(self.ranks.gather(default_budget(memory, self.device)))
+        self._footprint = footprint(self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
+        self.reserve_memory(0)
+
+    def reserve_memory(self, size: int) -> None:
+        """Choose the tokens of a micro-batch so that `size` bytes of the device stay free for other work."""
+        budget = default_budget(self._footprint._replace(working=self._footprint.working + size), self.device)
+        self.token_budget = self.settings.micro_batch_tokens or min(self.ranks.gather(budget))
 
     def prepare(self, groups: list[Group], number: int = 0) -> Step:
         """Pack this rank's share of a step. The loop calls this while the device is busy with the step before."""
@@ -188,6 +204,11 @@ class Trainer:
         network, settings = self.network, self.settings
         lora_rate, layer_rate = (settings.lora_dropout, settings.dropout) if with_dropout else (0.0, 0.0)
         totals = torch.zeros(TOTALS_SHAPE, device=self.device)
+        if self.start_weights:  # GRPO's second pass: the same base weights, with the adapter as it began
+            start_adapter = adapter_weights(self.parallel.parameters, self.start_weights)
+            with torch.no_grad(), start_adapter, adapter_cast_once(network):
+                for batch in step.batches:
+                    batch.reference = self.packed_pass(batch.packed)
         with adapter_cast_once(network):
             for index, batch in enumerate(step.batches + step.fillers):
                 seed = settings.seed, (step.number, self.ranks.rank, index)

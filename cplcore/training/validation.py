@@ -33,6 +33,7 @@ class TranslatedValidation:
     ) -> None:
         self.model, self.name, self.settings = model, metric_name(metric), settings
         corpus = model.read_corpus(data, settings)
+        settings = settings.with_defaults({"termbase": model.prompting.termbase})
         self.card = Scorecard(corpus, [metric], settings.part(ScoreSettings, resamples=100), model.ranks)
         # SFT teaches context, so it validates with context even where the model cannot use it yet.
         self.conditions = (model.prompter if settings.objective == "sft" else model).conditions_for(corpus, settings)
@@ -83,7 +84,7 @@ def translated_validation(
         raise UserError("the languages are options of the model: give them to `Model`")
     if metric and data is not None:
         return TranslatedValidation(model, data, metric, settings)
-    unused = settings.model_fields_set & ONLY_TO_TRANSLATE
+    unused = set() if settings.is_online else settings.model_fields_set & ONLY_TO_TRANSLATE
     if "preset" in settings.model_fields_set:
         unused -= RELEASED.keys()
     if unused:

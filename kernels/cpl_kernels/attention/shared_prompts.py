@@ -155,7 +155,7 @@ class _BackboneForward:
                 shapes = [ids.shape, (1, ids.shape[1])] if name == "position_ids" else [ids.shape]
                 is_plain = isinstance(value, Tensor) and value.shape in shapes
             elif name.endswith("token_type_ids"):
-                is_plain = not value.any()
+                is_plain = isinstance(value, Tensor) and not value.any()
             else:  # anything else is a cache, embeddings, images, the bounds of packed sequences, or the like
                 is_plain = value is False or name in ("input_ids", "return_dict", "output_hidden_states")
             if not is_plain:
