@@ -133,7 +133,8 @@ class Engine:
 def _prepacked_weights(model: Network, sampler: Sampler, sequences: int) -> Iterator[None]:
     """Rearrange the weights once for a CPU, where a product with few rows would spend up to half its time on that."""
     is_small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_PREPACKED_BYTES
-    head, modules = sampler.head, [projection for projection, _ in projections(model)]
+    head, is_fused = sampler.head, model.kernels.lora == "triton"  # the fused LoRA product takes only plain weights
+    modules = [projection for projection, _ in projections(model) if not (is_fused and projection.lora)]
     try:
         if can_pack(head) and is_small and sequences >= _MIN_PREPACKED_SEQUENCES and not model.compiled:
             sampler.head = pack_weight(head)

@@ -36,9 +36,10 @@ class Projection(nn.Linear):
         self.packed: Tensor | None = None  # stands for `weight` while a CPU decodes
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
+        weight = self.weight if self.packed is None else self.packed
         if self.lora is None:
-            return layers.linear(x, self.weight if self.packed is None else self.packed, self.bias)
-        return layers.lora_linear(x, self.weight, self.bias, self.lora.weights(), backend)
+            return layers.linear(x, weight, self.bias)
+        return layers.lora_linear(x, weight, self.bias, self.lora.weights(), backend)
 
     def with_lora(self) -> LoraProjection:
         """Return all the weights, for a kernel that fuses this projection with another."""
