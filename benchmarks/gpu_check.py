@@ -74,6 +74,9 @@ PARTS = {
         "training", "--peer-batch-sizes 1 2 4 --repeats 2 --profile", f"{_TINY_STEP} --peer-batch-sizes 2 --profile"
     ),
     "time-ranks": _benchmark("training", "--peer-batch-sizes", _TINY_STEP, every_gpu=True),
+    "time-grpo": _benchmark(
+        "training.grpo", "--batch-size 4 --repeats 2", "--model tiny --batch-size 1 --peer-batch-sizes 8 --repeats 1"
+    ),
     "time-shared-prompts": _benchmark(
         "shared_prompts", "--batch-size 8 --repeats 2", "--model tiny --batch-size 2 --peer-batch-sizes 2 --repeats 1"
     ),

@@ -25,8 +25,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tabulate import tabulate
-from tokenizers import Regex, Tokenizer, pre_tokenizers
-from tokenizers.models import WordLevel
 
 import cplcore
 from benchmarks.support import comet, harness, models, workload
@@ -38,21 +36,14 @@ from cplcore.decoding.generator import LENGTH_ALLOWANCE
 from cplcore.metrics.comet import quietly
 from cplcore.recipes.workers import run_afresh
 from cplcore.runtime.cache import caching
-from cplcore.runtime.devices import pick_dtype
 from cplcore.runtime.errors import UserError, log
-from cplcore.runtime.files import json_line, write_json, write_lines
+from cplcore.runtime.files import json_line, write_lines
 from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks, sharing_ranks
 from cplcore.settings import ONLY_TO_TRANSLATE, ModelSettings, SampleSettings, Settings
 
 WINDOWS: dict[str, dict[str, Any]] = {"paper": {}, "strided": {"context_stride": 256, "shuffle": "runs"}}
 _EVERY_PAIR = {"min_words": 0, "max_words": 10**6, "min_score": -1e6, "min_margin": 0, "max_margin": 1e6}
-_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-_CONTROLS = ["<|im_start|>", "<|im_end|>"]
-_DOCUMENT_SENTENCES = 38
 
 
 class Sizes(NamedTuple):
@@ -67,40 +58,19 @@ class Sizes(NamedTuple):
         return Sizes._make(max(2, round(size * share)) for size in self)
 
 
-def write_model(folder: Path, shape: dict[str, Any], ranks: Ranks) -> list[str]:
-    """Write a random model, and return its words. Each is one token, so an output keeps its length when read again."""
-    models.write_random_model(folder, shape, device=ranks.device, dtype=pick_dtype("auto", ranks.device))
-    words = [f"w{number}" for number in range(shape["vocab_size"] - len(_CONTROLS))]
-    tokenizer = Tokenizer(WordLevel({word: number for number, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\w+|[^\w\s]+|\n"), "removed", invert=True)
-    tokenizer.add_special_tokens(_CONTROLS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {"chat_template": _TEMPLATE, "eos_token": _CONTROLS[1]})
-    return words
-
-
 def write_corpora(folder: Path, sizes: Sizes, words: list[str]) -> list[float]:
     """Write random texts of the lengths of WMT22's news. Return the mean length of a source and of a reference."""
-    rng, all_lengths = np.random.default_rng(0), []
-
-    def text(length: int) -> str:
-        return " ".join(words[number] for number in rng.integers(len(words), size=length))
-
-    for split in ("sft", "preference", "test"):
-        references = rng.lognormal(workload.LOG_MEAN, workload.LOG_DEVIATION, getattr(sizes, split))
-        lengths = [(max(1, round(workload.SOURCE_SHARE * length)), max(1, round(length))) for length in references]
-        rows = (
-            {"doc": f"{split} {number // _DOCUMENT_SENTENCES}", "src": text(source), "ref": text(reference)}
-            for number, (source, reference) in enumerate(lengths)
-        )
+    lengths = []
+    for seed, split in enumerate(("sft", "preference", "test")):
+        rows = workload.random_corpus(words, getattr(sizes, split), seed)
         write_lines(folder / f"{split}.jsonl", map(json_line, rows))
-        all_lengths += lengths
-    return np.mean(all_lengths, 0).tolist()
+        lengths += [(len(row["src"].split()), len(row["ref"].split())) for row in rows]
+    return np.mean(lengths, 0).tolist()
 
 
 def write_inputs(folder: Path, arguments: argparse.Namespace, sizes: Sizes, ranks: Ranks) -> dict[str, Any]:
     """Write the model, the corpora and COMET's checkpoint. Return the options that go with them."""
-    words = write_model(folder / "model", models.SHAPES[arguments.model], ranks)
+    words = models.write_word_model(folder / "model", models.SHAPES[arguments.model], ranks.device)
     source, reference = write_corpora(folder, sizes, words)
     checkpoint = comet.build_checkpoint(folder / "comet", arguments.encoder, words)
     ratio = max((reference - LENGTH_ALLOWANCE - 0.5) / source, 1e-3)  # the cap is rounded up, by a half on average

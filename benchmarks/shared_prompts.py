@@ -36,7 +36,9 @@ def grpo_job(pairs: list[CompletionPair], vocab_size: int) -> Job:
     answers = [
         [rng.integers(0, vocab_size, len(pair[n % 2].answer), np.int32) for n in range(SAMPLES)] for pair in pairs
     ]
-    return lambda model, size: run_grpo(model, prompts, answers, sum, size, SAMPLES, num_generations=SAMPLES)
+    return lambda model, size: run_grpo(
+        model, prompts, answers, lambda _, ids: sum(ids), size, SAMPLES, num_generations=SAMPLES
+    )
 
 
 def plain_job(pairs: list[CompletionPair]) -> Job:
@@ -51,8 +53,8 @@ def plain_job(pairs: list[CompletionPair]) -> Job:
                 loss = model(batch, labels=batch, use_cache=False).loss * len(batch) / len(ids)
             loss.backward()
             total += loss.detach()
-        losses = [total.item()]  # waits for the device
-        return TrlRun(time.perf_counter() - started, losses)
+        lines = [{"loss": total.item()}]  # waits for the device
+        return TrlRun(time.perf_counter() - started, lines)
 
     return run
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 
 from benchmarks.support.harness import CPU
 from cplcore.model.backends import planned_kernels
@@ -28,6 +30,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": _QWEN3 | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 1024}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
 }  # fmt: skip
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CONTROLS = ["<|im_start|>", "<|im_end|>"]
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -60,6 +67,18 @@ def write_random_model(
     write_json(folder / "config.json", shape)
     tensors = checkpoint_tensors(random_model(shape, device, dtype, seed))
     save_tensors(folder / "model.safetensors", {name: tensor.to("cpu", copy=True) for name, tensor in tensors})
+
+
+def write_word_model(folder: Path, shape: dict[str, Any], device: torch.device) -> list[str]:
+    """Write a random model, and return its words. Each is one token, so an output keeps its length when read again."""
+    write_random_model(folder, shape, device=device, dtype=pick_dtype("auto", device))
+    words = [f"w{number}" for number in range(shape["vocab_size"] - len(_CONTROLS))]
+    tokenizer = Tokenizer(WordLevel({word: number for number, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\w+|[^\w\s]+|\n"), "removed", invert=True)
+    tokenizer.add_special_tokens(_CONTROLS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"chat_template": _TEMPLATE, "eos_token": _CONTROLS[1]})
+    return words
 
 
 def build_model(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Decoder, dict[str, Any]]:

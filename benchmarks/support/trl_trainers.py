@@ -14,7 +14,11 @@ from cplcore.prompts.tokens import Tokens
 
 class TrlRun(NamedTuple):
     seconds: float
-    losses: list[float]  # of each step
+    lines: list[dict[str, float]]  # each step's metrics
+
+    @property
+    def losses(self) -> list[float]:
+        return [line["loss"] for line in self.lines]
 
 
 def _options(model: Any, batch_size: int, step_size: int) -> dict[str, Any]:
@@ -38,7 +42,7 @@ def _train(trainer: Any, earlier_seconds: float = 0.0) -> TrlRun:
     started = time.perf_counter()
     trainer.train()
     seconds = earlier_seconds + time.perf_counter() - started
-    return TrlRun(seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line])
+    return TrlRun(seconds, [line for line in trainer.state.log_history if "loss" in line])
 
 
 def run_dpo(model: Any, pairs: list[CompletionPair], batch_size: int, step_size: int, **options: Any) -> TrlRun:
@@ -72,14 +76,15 @@ def run_grpo(
     model: Any,
     prompts: Sequence[Tokens],
     answers: Sequence[Sequence[Tokens]] | None,
-    reward: Callable[[list[int]], float],
+    reward: Callable[[int, list[int]], float],
     batch_size: int,
     step_size: int,
     **options: Any,
 ) -> TrlRun:
     """Train on `batch_size` samples a pass, and `step_size` samples an update.
 
-    Each prompt's `answers` take the place of its samples. With None, TRL generates them.
+    Each prompt's `answers` take the place of its samples. With None, TRL generates them. `reward` takes a prompt's
+    index and a sample's tokens.
     """
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -95,8 +100,8 @@ def run_grpo(
             size = self.num_generations
             return [answers[number][row % size].tolist() for row, number in enumerate(self.numbers)], None, None
 
-    def rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return list(map(reward, completion_ids))
+    def rewards(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return list(map(reward, map(int, prompts), completion_ids))
 
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(folder, **_options(model, batch_size, step_size) | options)

@@ -21,6 +21,7 @@ from cplcore.training.examples import Example, Group, count_examples
 PAIRS_HELP = "a pairs file (default: a built-in workload of the same lengths as WMT22's)"
 # WMT22's En-De news under Qwen3's tokenizer: a reference's length is log-normal, and a source has a share of it.
 LOG_MEAN, LOG_DEVIATION, SOURCE_SHARE = 3.76, 0.47, 0.59
+DOCUMENT_SENTENCES = 38
 # A sentence's completions are (winning condition, best), (winning, worst), (other, best) and (other, worst).
 _PAIR_INDICES = {"winner": (0, 1), "other": (2, 3), "cross-best": (0, 2), "cross-worst": (0, 3)}
 
@@ -74,6 +75,19 @@ def built_in(sentences: int, vocab_size: int) -> list[Group]:
         pairs = [Example(conditions.get(kind, str(kind)), _PAIR_INDICES[kind], 0.1) for kind in kinds]
         groups.append(_with_pairs(Group(f"built-in#{number}", completions, [], 0), pairs))
     return groups
+
+
+def random_corpus(words: list[str], sentences: int, seed: int = 0) -> list[dict[str, str]]:
+    """Return rows of random words, with the lengths of WMT22's news if each word is one token."""
+    rng = np.random.default_rng(seed)
+
+    def text(length: float) -> str:
+        return " ".join(words[number] for number in rng.integers(len(words), size=max(1, round(length))))
+
+    return [
+        {"doc": f"{seed} {number // DOCUMENT_SENTENCES}", "src": text(SOURCE_SHARE * length), "ref": text(length)}
+        for number, length in enumerate(rng.lognormal(LOG_MEAN, LOG_DEVIATION, sentences))
+    ]
 
 
 def _with_pairs(group: Group, pairs: list[Example]) -> Group:

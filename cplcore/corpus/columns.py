@@ -143,9 +143,8 @@ def _recognised_columns(
         "" if values[index].are_numbers or (index in ids and values[index].are_ids) else _language_part(name)
         for index, name in enumerate(names)
     ]
-    outputs = _matches(names, MT_COLUMNS)
-    if post_edits := _matches(names, POST_EDIT_COLUMNS) if outputs else []:  # beside these, `mt` is not Maltese
-        labels = ["" if index in outputs + post_edits else label for index, label in enumerate(labels)]
+    outputs, post_edits = _post_edit_columns(names)
+    labels = ["" if index in outputs + post_edits else label for index, label in enumerate(labels)]
     in_source, in_target = in_language(labels, files.src_lang), in_language(labels, files.tgt_lang)
     if both := set(in_source) & set(in_target):
         raise UserError(f"{where}: {names[min(both)]!r} fits both --src-lang and --tgt-lang; {ASK_FOR_COLUMNS}")
@@ -163,6 +162,12 @@ def _recognised_columns(
     if columns.src is not None:
         _require_texts(columns, values, where)
     return columns
+
+
+def _post_edit_columns(names: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Return the columns of machine translations and of their post-edits, if there are both. Alone, `mt` is Maltese."""
+    outputs, post_edits = _matches(names, MT_COLUMNS), _matches(names, POST_EDIT_COLUMNS)
+    return (outputs, post_edits) if outputs and post_edits else ([], [])
 
 
 def _require_texts(columns: Columns, values: Sequence[ColumnValues], where: str) -> None:
@@ -255,7 +260,8 @@ def rows_to_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
         for columns, segment, labels in _parse_rows(rows):
             where = segment.fields.where
             if columns is not last_columns and len(reported) <= _MAX_UNREAD_NAMES:
-                if new := [columns.names[index] for index in columns.unread if columns.names[index] not in reported]:
+                unread = [index for index in columns.unread if index not in chain(*_post_edit_columns(columns.names))]
+                if new := [columns.names[index] for index in unread if columns.names[index] not in reported]:
                     message = "%s: %d of the columns or keys are not read: %s (a prompt file may name them)"
                     log.info(message, where, len(new), quote_names(new))
                 reported.update(new)

@@ -67,7 +67,7 @@ class Termbase:
         has_unnamed_columns = False
         with without_log():
             with suppress(UserError):  # a table that can be read without the languages would serve every direction
-                has_unnamed_columns = not all(next(_rows(path, Direction()), Segment(None, "", None)).direction)
+                has_unnamed_columns = any(row.ref and not all(row.direction) for row in _rows(path, Direction()))
             rows = []
             with suppress(NoHeader):
                 rows = [] if has_unnamed_columns else list(_rows(path, direction))

@@ -29,7 +29,7 @@ def weights(out):
 
 def read_metrics(out):
     return [
-        {k: v for k, v in line.items() if not k.startswith(_MACHINE_DEPENDENT)}
+        {k: v for k, v in line.items() if not (k.startswith(_MACHINE_DEPENDENT) or k.endswith("_seconds"))}
         for line in read_jsonl(out / "metrics.jsonl")
     ]
 
