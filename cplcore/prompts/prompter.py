@@ -108,8 +108,7 @@ class Prompter:
             case "instruction" if not self.settings.prompt_file:
                 return fill_fields(INSTRUCTIONS[variant % len(INSTRUCTIONS)], partial(self._field, sentence, variant))
             case "terms" if self.settings.termbase:
-                termbase = read_termbase(self.settings.termbase, self.direction(sentence.direction))
-                return termbase.describe(sentence.src) or self.wording.defaults.get(name, "")
+                return read_termbase(self.settings.termbase, self.direction(sentence.direction)).describe(sentence.src)
         return self._row_field(sentence, name)
 
     def _row_field(self, sentence: Sentence, name: str, file: object = None) -> str:

@@ -158,13 +158,12 @@ def test_a_termbase_that_cannot_be_read_says_why(tmp_path, content, message):
 
 
 def test_a_prompt_file_shows_the_terms_and_the_metric_takes_the_models_termbase(tiny, termbase, tmp_path):
-    wording = write_text(tmp_path / "prompt.toml", ['sent = "Terms: {terms}\\n{src}"', "[defaults]", 'terms = "none"'])
+    wording = write_text(tmp_path / "prompt.toml", ['sent = "Terms: {terms}\\n{src}"'])
     model = cplcore.Model(tiny(), prompt_file=wording, termbase=termbase, **EN_DE)
     sampled = cplcore.sample(model, ["Wheels of a {car}.", "Hello."], metric="terms", max_new_tokens=2)
-    prompts = ["Terms: wheel = Rad / Laufrad; car = Wagen / Auto\nWheels of a {car}.", "Terms: none\nHello."]
+    prompts = ["Terms: wheel = Rad / Laufrad; car = Wagen / Auto\nWheels of a {car}.", "Terms: \nHello."]
     assert [sentence.prompts["sent"] for sentence in sampled] == prompts
     assert [sentence.candidates[0].score for sentence in sampled] == [0, 1]
-    write_text(wording, ['sent = "{terms} {src}"'])
     with pytest.raises(cplcore.UserError, match="give it with --termbase"):
         cplcore.translate(cplcore.Model(tiny(), prompt_file=wording, **EN_DE), ["Hello."])
 
