@@ -790,6 +790,8 @@ class TrainSettings(StepSettings, LossSettings, GrpoSettings, ValidationSettings
             raise UserError("--objective grpo samples from the adapter that it trains, so --lora-rank cannot be 0")
         if self.is_online and (self.label_smoothing or self.nll != "mean" or "beta" in self.model_fields_set):
             raise UserError("--objective grpo takes no --label-smoothing, --nll or --beta; its one weight is --kl")
+        if self.is_online and (self.dropout or self.lora_dropout):
+            raise UserError("--objective grpo must train the very model that it samples from, so it takes no dropout")
         if self.min_length_ratio > self.max_length_ratio:
             low, high = self.min_length_ratio, self.max_length_ratio
             raise UserError(f"--min-length-ratio {low:g} is above --max-length-ratio {high:g}")

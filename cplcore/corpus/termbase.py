@@ -33,6 +33,10 @@ class Term(NamedTuple):
     source: str
     translations: dict[Words, str]  # any of them will do. Each is under its stems
 
+    def fits(self, text: str) -> bool:
+        """An abbreviation, such as IT or US, must keep its case."""
+        return not regex.fullmatch(r"\p{Lu}{1,4}", self.source) or self.source in text
+
 
 def _word_splitter(language: str) -> Callable[[str], Words]:
     """Return a function from a text to its words, in lower case, and stemmed if Snowball knows the language."""
@@ -88,7 +92,7 @@ class Termbase:
         words, found, start = self._source_words(source), {}, 0
         while start < len(words):
             spans = (words[start:end] for end in range(min(len(words), start + self._longest), start, -1))
-            if span := next(filter(self._terms.__contains__, spans), ()):
+            if span := next((span for span in spans if span in self._terms and self._terms[span].fits(source)), ()):
                 found[span] = self._terms[span]
             start += len(span) or 1
         return list(found.values())

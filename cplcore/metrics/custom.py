@@ -6,6 +6,7 @@ A named function's signature hashes its file and the user's files that it import
 import ast
 import copy
 import importlib
+import inspect
 import math
 import sys
 import traceback
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from cplcore.corpus.corpus import Sentence
@@ -85,6 +86,18 @@ class FunctionMetric(MeanMetric):
             if not math.isfinite(score):
                 raise UserError(f"metric {self.name}: it returned {score} for sentence {sentence.name}")
         return {self.name: scores}
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """Hash the bytecode of a function in memory. What it calls, and the variables that it reads, do not count."""
+
+    def described(value: object) -> object:
+        if isinstance(value, CodeType):
+            return [value.co_code.hex(), value.co_names, list(map(described, value.co_consts))]
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    function = function.func if isinstance(function, partial) else function
+    return digest(described(getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)))  # type: ignore[operator]
 
 
 def _import_module(location: str) -> ModuleType:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from cplcore.corpus.corpus import CONTEXT_ONLY, Corpus, Segment, Sentence, no_references, place_in_documents
 from cplcore.method import Condition
-from cplcore.metrics import COMET_WITH_CONTEXT
+from cplcore.metrics import COMET_WITH_CONTEXT, part_names
 from cplcore.metrics.base import Metric
 from cplcore.metrics.loading import MetricChoice, metric_version
 from cplcore.metrics.ranking import consensus_name, load_ranking_metric, score_sentences, try_metric
@@ -218,7 +218,7 @@ def rank_by_metric(
     if len({row.direction for row in rows}) == 1:  # the options may then name other languages; in a mix, none could
         settings = settings.with_defaults(rows[0].direction.languages)
         rows = [row._replace(direction=settings.direction) for row in rows]
-    if choice in COMET_WITH_CONTEXT:
+    if isinstance(choice, str) and set(part_names(choice)) & set(COMET_WITH_CONTEXT):
         _check_document_order(records)
     sentences, texts = place_in_documents(rows), _texts(records)
     metric = load_ranking_metric(choice, settings, folder.ranks, sentences, consensus)

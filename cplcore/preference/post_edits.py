@@ -54,7 +54,8 @@ def edited_sentences(corpus: Corpus) -> list[tuple[Sentence, str]]:
         raise UserError(f"{corpus.name} holds post-edits, which have no reverse; leave out --both-directions")
     outputs, edits = ([_cell(sentence, names) for sentence in corpus] for names in (MT_COLUMNS, POST_EDIT_COLUMNS))
     # The reader has made the post-edit the reference, unless the table has a reference besides.
-    edits = [sentence.ref if edit is None else edit for sentence, edit in zip(corpus, edits, strict=True)]
+    if all(edit is None for edit in edits):
+        edits = [sentence.ref for sentence in corpus]
     if all(text is None for text in outputs) or all(text is None for text in edits):
         raise UserError(
             f"{corpus.name}: a table of post-edits needs the columns mt and post-edit (or pe), or rejected and chosen"

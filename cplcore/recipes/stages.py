@@ -181,10 +181,13 @@ def _read_copies(name: str, recipe: RecipeFile, earlier: _Copies, out: Path) -> 
         hint = "" if "command" in given else did_you_mean(name, earlier)
         raise UserError(f"{where}: 'command' must be one of {', '.join(_COMMANDS)}{hint}")
 
-    copies, listed_axes, known = [], _axes_of(table, recipe), _option_names(command)
+    copies, listed_axes = [], _axes_of(table, recipe)
     for variants in product(*(axes[axis].selected for axis in listed_axes)):
         listed = dict(zip(listed_axes, variants, strict=True))
         settings = _merged_settings(command, table, _variant_options(listed, axes), recipe.common)
+        known = _option_names(command)
+        if command == "train" and not ("objective" in settings and settings["objective"].value == "grpo"):
+            known = known - GrpoSettings.model_fields.keys()
         paths = [str(path) for key in settings if _is_file_option(command, key) for path in settings[key].as_list]
         read = [path[1:].partition("/")[0] for path in paths if path.startswith("@")]
         combinations, inherited_axes = [listed], set[str]()

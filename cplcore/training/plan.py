@@ -44,7 +44,8 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     settings = settings.model_copy(update=changes).with_defaults({"nll": LOSSES[settings.loss].default_nll})
     if adapter := model.adapter:
         fixed = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
-        settings = settings.with_defaults(fixed | {"lora_dropout": float(adapter.spec.dropout)})
+        dropout = 0.0 if settings.is_online else float(adapter.spec.dropout)
+        settings = settings.with_defaults(fixed | {"lora_dropout": dropout})
         for name, value in fixed.items():
             if (given := getattr(settings, name)) != value:
                 raise UserError(f"{flag(name)} is {given:g}, but the adapter {adapter.name} has {value:g}")

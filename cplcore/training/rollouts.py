@@ -4,6 +4,7 @@ The loss is in `method.py`, and the step is the same as for any other objective.
 """
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,13 +23,14 @@ from cplcore.decoding.generator import Generator, Task, expected_tokens
 from cplcore.decoding.sampler import Sampling
 from cplcore.decoding.scheduler import Decoded
 from cplcore.method import CONDITIONS, Condition, group_advantages
+from cplcore.metrics.custom import code_digest
 from cplcore.metrics.loading import MetricChoice
 from cplcore.metrics.ranking import load_ranking_metric, try_metric
 from cplcore.model.model import Model
 from cplcore.model.packing import Completion, packed_tokens
 from cplcore.preference.candidates import usable_sentences
 from cplcore.preference.selection import reason_to_remove
-from cplcore.runtime.errors import UserError, out_of_memory_advice
+from cplcore.runtime.errors import UserError, log, out_of_memory_advice
 from cplcore.runtime.files import digest
 from cplcore.runtime.journal import Journal
 from cplcore.settings import CorpusFiles, TrainAndTranslateSettings
@@ -38,6 +40,7 @@ from cplcore.training.schedule import Plan
 from cplcore.training.trainer import Trainer
 
 _CACHE_SHARE = 1 / 3  # of what decoding alone would take: here the cache stays beside training's activations
+_IDLE_STEPS_TO_WARN = 3
 _GRAPH_BYTES = 2**30  # allowed for the CUDA graphs' memory pool, which holds a chunk of logits
 
 
@@ -64,7 +67,8 @@ class Rollouts:
     def __init__(
         self, model: Model, sources: Sequence[TrainingData], metric: MetricChoice, settings: TrainAndTranslateSettings
     ) -> None:
-        self.model, self.ranks = model, model.ranks
+        self.model, self.ranks, self._choice = model, model.ranks, metric
+        self._idle_steps = 0  # in a row, in which no group had a better and a worse output
         self.settings = settings = settings.with_defaults(model.prompting.languages_and_termbase)
         files = [source for source in sources if isinstance(source, CorpusFiles)]
         check_language_labels([corpus.with_adapter_languages(model.prompting.languages) for corpus in files])
@@ -102,8 +106,10 @@ class Rollouts:
         """Hashes of what decides the rewards, besides the plan's tokens. A user's code has a key of its own."""
         rows = [(s.src, s.ref, s.fields if self.metric.needs_columns else None) for s in chain(*self.corpora)]
         lengths = self.settings.max_new_tokens, self.settings.length_ratio
-        key = "metric_code" if ":" in self.metric.name else "metric"
-        return {"rewarded_data": digest([rows, lengths])[:16], key: digest(self.metric.signature)[:16]}
+        signature, *code = re.split(r"\|(?:file|imports):(\w+)", self.metric.signature)
+        inputs = {"rewarded_data": [rows, lengths], "metric": [signature, *code[1::2]]}
+        inputs["metric_code"] = [code_digest(self._choice)] if callable(self._choice) else code[::2]
+        return {name: digest(value)[:16] for name, value in inputs.items() if value}
 
     # ---- Before the first step ----
 
@@ -161,6 +167,13 @@ class Rollouts:
             pairs = zip(prompts, statistics, strict=True)
             if rewards := [row["reward"] for prompt, row in pairs if prompt.condition == condition]:
                 metrics[f"{condition}/reward"] = fmean(rewards)
+        self._idle_steps = self._idle_steps + 1 if metrics["equal_rewards"] == 1 else 0
+        if self._idle_steps == _IDLE_STEPS_TO_WARN:
+            log.warning(
+                "for %d steps, all outputs of each prompt have had equal rewards, so --metric teaches nothing. "
+                "%.0f%% of them are faulty, and %.0f%% were cut off",
+                *(self._idle_steps, 100 * metrics["faulty"], 100 * metrics["cut_off"]),
+            )
         return groups, metrics | seconds
 
     def _sample(self, prompts: list[_Prompt], step: int) -> list[list[Decoded]]:

@@ -85,6 +85,8 @@ def _claim_folder(
         "weights": model.open_weights().full_hash,
         "add_outputs": digest(list(map(file_digest, settings.add_outputs))),
     }
+    if termbase := settings.termbase or model.prompting.termbase:
+        inputs["termbase"] = file_digest(termbase)
     run = {"settings": settings.model_dump(mode="json") | model.recorded_settings | metrics, "inputs": inputs}
     names = ["adapter", *(f"round-{number}" for number in range(1, settings.rounds + 1))]
     folder.claim(names)

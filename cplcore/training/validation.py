@@ -1,6 +1,7 @@
 """Validation: the loss on held-out data, and the score of a held-out corpus's greedy translations."""
 
 import math
+from pathlib import Path
 from statistics import fmean
 
 from cplcore.corpus.corpus import Data
@@ -10,7 +11,7 @@ from cplcore.evaluation.scoring import Scorecard
 from cplcore.metrics.loading import MetricChoice, metric_name
 from cplcore.model.model import Model
 from cplcore.runtime.errors import UserError, flag
-from cplcore.runtime.files import digest
+from cplcore.runtime.files import digest, file_digest
 from cplcore.runtime.journal import Journal
 from cplcore.settings import (
     ONLY_TO_TRANSLATE,
@@ -31,9 +32,9 @@ class TranslatedValidation:
     def __init__(
         self, model: Model, data: Data, metric: MetricChoice, settings: TrainAndTranslateSettings | RoundSettings
     ) -> None:
-        self.model, self.name, self.settings = model, metric_name(metric), settings
+        self.model, self.name = model, metric_name(metric)
         corpus = model.read_corpus(data, settings)
-        settings = settings.with_defaults({"termbase": model.prompting.termbase})
+        self.settings = settings = settings.with_defaults({"termbase": model.prompting.termbase})
         self.card = Scorecard(corpus, [metric], settings.part(ScoreSettings, resamples=100), model.ranks)
         # SFT teaches context, so it validates with context even where the model cannot use it yet.
         self.conditions = (model.prompter if settings.objective == "sft" else model).conditions_for(corpus, settings)
@@ -48,7 +49,9 @@ class TranslatedValidation:
     def fingerprint(self) -> str:
         rows = [(row.doc, row.src, row.ref, row.direction, row.fields) for row in self.card.sentences]
         lengths = self.settings.max_new_tokens, self.settings.length_ratio
-        return digest([rows, self.name, self.settings.metric_settings(self.name), lengths])[:16]
+        options = self.settings.metric_settings(self.name)
+        options |= {key: file_digest(Path(path)) for key, path in options.items() if key.endswith("termbase")}
+        return digest([rows, self.name, options, lengths])[:16]
 
     def measure(self) -> dict[str, float]:
         """Return the score, the length ratio and the share cut off: under each condition, and their means."""

@@ -89,6 +89,7 @@ TERMS = [
     ["e-bike", "E-Bike", "", ""],
     ["gear shift", "Gangschaltung", "", ""],
     ["C++", "C++", "", ""],
+    ["IT", "EDV", "", ""],
     ["", "Sattel", "", "no source"],
 ]
 
@@ -109,6 +110,8 @@ def termbase(tmp_path):
         ("The card is on the carpet.", "Nichts.", 1),
         ("The car's e bike.", "Das E-Bike des Wagens.", 1),
         ("A car.", "Ein Automat.", 0),
+        ("Give it to me.", "Gib es mir.", 1),
+        ("Give it to IT.", "Gib es ihm.", 0),
         ("Write C++ and C.", "Schreib C.", 0),
         ("Wheels.", unicodedata.normalize("NFD", "Räder."), 1),
     ],
@@ -166,6 +169,18 @@ def test_a_prompt_file_shows_the_terms_and_the_metric_takes_the_models_termbase(
     assert [sentence.candidates[0].score for sentence in sampled] == [0, 1]
     with pytest.raises(cplcore.UserError, match="give it with --termbase"):
         cplcore.translate(cplcore.Model(tiny(), prompt_file=wording, **EN_DE), ["Hello."])
+
+
+def test_rounds_know_their_termbase_by_its_contents(cpl, tiny, termbase, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [{"src": "A tire.", "ref": "Ein Reifen."}])
+    systems = [write_text(tmp_path / name, [text]) for name, text in {"a": "Ein Reifen.", "b": "Ein Gummi."}.items()]
+    job = {"model": tiny(), "data": data, "valid_corpus": data, "samples": 0, "add_outputs": systems, "rounds": 1}
+    job |= EN_DE | {"metric": "terms", "valid_metric": "terms", "max_new_tokens": 2, "out": tmp_path / "out"}
+    cpl("rounds", **job, termbase=termbase)
+    moved = termbase.rename(tmp_path / "moved.tsv")
+    cpl("rounds", **job, termbase=moved)
+    write_text(moved, ["en\tde", "tire\tGummi"])
+    assert "holds a run with other contents" in cpl.fails("rounds", **job, termbase=moved)
 
 
 # ---- ter ----

@@ -48,7 +48,9 @@ def expected_loss(tiny):
 
 
 def with_reference(path):
-    return write_jsonl(path / "a.jsonl", [row | {"ref": "Autre."} for row in as_dicts(["doc", "src", "mt", "pe"])])
+    rows = [row | {"ref": "Autre."} for row in as_dicts(["doc", "src", "mt", "pe"])]
+    del rows[2]["pe"]
+    return write_jsonl(path / "a.jsonl", rows)
 
 
 FORMS = {

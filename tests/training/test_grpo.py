@@ -217,7 +217,7 @@ def test_the_default_guards_give_an_output_its_groups_lowest_reward(tiny, monkey
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(cpl, job, tmp_path, tiny):
-    job |= {"adapter": write_peft_adapter(tiny(), tmp_path / "adapter"), "lora_targets": None}
+    job |= {"adapter": write_peft_adapter(tiny(), tmp_path / "adapter", lora_dropout=0.3)}
     cpl("train", **job | {"out": tmp_path / "whole"})
     for _ in range(2):
         with interrupted("train"), pytest.raises(AssertionError, match="stopped and saved"):
@@ -328,12 +328,28 @@ def test_a_reward_that_fails_leaves_the_last_checkpoint_and_can_be_mended(cpl, j
     assert "other contents of --metric (its code)" in cpl.fails("train", **job)
 
 
+def test_another_function_of_the_same_name_is_another_run(tiny, tmp_path):
+    def train(metric):
+        model = cplcore.Model(tiny(), **LANGUAGES, device="cpu")
+        return cplcore.train(model, ROWS[:2], metric=metric, out=tmp_path, **SMALL)
+
+    assert train(lambda _, outputs, __: [len(text) for text in outputs])
+    assert not train(lambda _, outputs, __: [len(text) for text in outputs])
+    with pytest.raises(cplcore.UserError, match="its code"):
+        train(lambda _, outputs, __: [-len(text) for text in outputs])
+
+
+def test_a_run_that_can_learn_nothing_says_why(cpl, job):
+    assert cpl("train", **job | {"metric": "placeholders"}).err.count("so --metric teaches nothing") == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"metric": "chrf"}, "or use a --metric that needs none"),
         ({"lora_rank": 0}, "--lora-rank cannot be 0"),
         ({"samples": 1}, "--samples: Input should be greater than or equal to 2"),
+        ({"lora_dropout": 0.1}, "takes no dropout"),
         ({"beta": 0.04}, "its one weight is --kl"),
         ({"valid_data": __file__}, "give --valid-corpus"),
         ({"objective": "sft"}, "--metric goes with --objective grpo"),

@@ -63,7 +63,13 @@ def share_prompts(model: _Model) -> _Model:
     for backbone in backbones:  # a head may call either of two nested ones
         if decoder in backbone.modules() and not isinstance(backbone.forward, _BackboneForward):
             backbone.forward = _BackboneForward(backbone, decoder, config)
+            backbone._replicate_for_data_parallel = _refuse_data_parallel
     return model
+
+
+def _refuse_data_parallel() -> None:
+    """Its replicas would all call the first device's module, from threads that share one config."""
+    raise ValueError("share_prompts does not work under nn.DataParallel; start one process for each GPU with torchrun")
 
 
 def _calls_attention_interface(module: nn.Module) -> bool:
@@ -109,7 +115,7 @@ def _unsupported_part(causal_lm: Any, decoder: nn.Module, config: Any, attention
 class _BackboneForward:
     """Stands for a backbone's `forward`. It is an object, not a closure, so that a copy of the model gets its own."""
 
-    def __init__(self, backbone: nn.Module, decoder: nn.Module, config: Any) -> None:
+    def __init__(self, backbone: Any, decoder: nn.Module, config: Any) -> None:
         self.backbone, self.config, self.__wrapped__ = backbone, config, backbone.forward
         self.takes_keywords = bool(inspect.getfullargspec(inspect.unwrap(type(backbone).forward)).varkw)
         options = list(_flattened(config.to_dict()))
@@ -149,6 +155,8 @@ class _BackboneForward:
         ids = given.get("input_ids")
         if ids is None or ids.ndim != 2 or not ids.numel() or ids.is_meta:
             return False
+        if self.backbone.training and hasattr(self.backbone.get_input_embeddings(), "neftune_noise_alpha"):
+            return False  # NEFTune scales its noise by the batch's width
         defaults = {name: getattr(self.config, name, False) for name in ("output_attentions", "output_router_logits")}
         for name, value in (defaults | given).items():
             if name in ("attention_mask", "position_ids"):

@@ -283,6 +283,15 @@ def test_a_batch_that_cannot_be_packed_gives_the_very_same_bits(case):
     assert_identical(share_prompts(make())(**inputs).logits, make()(**inputs).logits)
 
 
+def test_neftune_takes_the_models_own_path_and_data_parallel_is_refused():
+    model = share_prompts(make())
+    counts, model.get_input_embeddings().neftune_noise_alpha = rows_computed(model), 5.0
+    model(**padded())
+    assert counts == [len(SEQUENCES) * WIDTH]
+    with pytest.raises(ValueError, match="torchrun"):
+        [module._replicate_for_data_parallel() for module in model.modules()]  # as `replicate` does on GPUs
+
+
 def test_rope_that_stretches_with_the_batch_is_shared_only_below_its_limit():
     stretching = partial(make, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
     assert_shares_and_equals(stretching(max_position_embeddings=WIDTH + 1), padded())
