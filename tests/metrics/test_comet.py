@@ -265,7 +265,8 @@ def test_a_gpu_ranks_in_float16_and_reports_in_float32(checkpoint, tiny, monkeyp
 
     monkeypatch.setattr(comet, "_states_to_float32", recording_hook)
     model, rows = cplcore.Model(tiny(), src_lang="en", tgt_lang="fr", device=device), read_jsonl(DEMO["test"])[:2]
-    options = {"metric_models": f"comet={checkpoint('regression')}", "max_new_tokens": 3}
+    folder = checkpoint("regression", seed=7)  # no other test's, whose model may still be loaded with the real hook
+    options = {"metric_models": f"comet={folder}", "max_new_tokens": 3}
 
     def with_dtypes(function, **more_options):
         dtypes.clear()

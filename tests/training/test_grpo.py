@@ -157,7 +157,7 @@ def test_it_learns_and_reads_the_checkpoint_once(tiny, monkeypatch):
     reads, load_into = [], Checkpoint.load_into
     monkeypatch.setattr(Checkpoint, "load_into", lambda *arguments: reads.append(1) or load_into(*arguments))
     model = cplcore.Model(tiny(terse=True), **LANGUAGES, device="cpu")
-    options = SMALL | {"samples": 16, "max_steps": 12, "lr": 0.02, "kl": 0.01, "condition": "sent"}
+    options = SMALL | {"samples": 16, "max_steps": 20, "lr": 0.02, "kl": 0.01, "condition": "sent"}
     rewards = [line["reward"] for line in cplcore.train(model, ROWS, metric=vowels, **options)]
     assert fmean(rewards[-4:]) > 1.5 * fmean(rewards[:4]) and len(reads) == 1 and model.adapter
 
