@@ -104,6 +104,9 @@ def main() -> None:
     add = parser.add_argument
     add("--peer-batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="to try, in pairs or samples a pass")
     add("--repeats", type=int, default=3)
+    add(
+        "--head-on-answers", action="store_true", help="on a CPU, have TRL's head skip the prompts, as it does on a GPU"
+    )
     arguments = parser.parse_args()
 
     model, raw_config = models.model_to_time(arguments.model, device)
@@ -112,7 +115,9 @@ def main() -> None:
     groups = workload.intra_pairs(workload.from_arguments(arguments, vocab_size), ["ctx"])
     pairs = steps.completion_pairs(workload.typical_slice(groups, arguments.batch_size))
     pair_sizes = {name: [size for size in sizes if size <= len(pairs)] for name in ("without", "with")}
-    jobs = {"Nothing shared": (plain_job(pairs), pair_sizes)}
+    jobs = {} if arguments.head_on_answers else {"Nothing shared": (plain_job(pairs), pair_sizes)}
+    if arguments.head_on_answers:  # in that module, this decides only which rows the head gets
+        patch("trl.trainer.utils._use_triton", lambda device: True).start()
     if find_spec("trl"):
         jobs["DPO"] = dpo_job(pairs), pair_sizes
         jobs["GRPO's update"] = (
@@ -130,7 +135,12 @@ def main() -> None:
         seconds = [median(result[side]["seconds"]) for side in choices]
         gigabytes = [(result[side]["extra_bytes"] or 0) / 1e9 for side in choices]
         rows.append([name, *seconds, result["faster_by"], *gigabytes, 100 * result["packing_share"]])
-    summary = {"model": arguments.model, "pairs": len(pairs), "jobs": results}
+    summary = {
+        "model": arguments.model,
+        "pairs": len(pairs),
+        "head_on_answers": arguments.head_on_answers,
+        "jobs": results,
+    }
     harness.write_result(arguments.out, harness.describe_machine(device, ["transformers", "peft", "trl"]) | summary)
     print(
         tabulate(rows, ["", "s without", "s with", "faster by", "GB without", "GB with", "packing, %"], floatfmt=".3g")

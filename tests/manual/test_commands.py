@@ -71,6 +71,13 @@ def write_corpora(folder):
     write_text(folder / "chat.txt", [row["ref"] for row in rows])
     for name in ("train", "dev"):
         write_jsonl(folder / f"{name}.jsonl", rows)
+    for name in ("short", "dev-you"):
+        write_jsonl(folder / f"{name}.jsonl", rows[:1])
+    write_text(folder / "you.en", ["How are you?"])
+    write_text(folder / "terms.csv", ["English,German", "house,Haus"])
+    for suffix, separator in {"csv": ",", "tsv": "\t"}.items():
+        edits = [("source", "mt", "post-edit"), ("Thank you.", "Danke Sie.", "Danke.")]
+        write_text(folder / f"post-edits.{suffix}", map(separator.join, edits))
     sources, targets = ["A lamp.", "It is on."], {"correct": ["Une lampe.", "Elle"], "incorrect": ["Une lampe.", "Il"]}
     (folder / "anaphora.json").write_text(json.dumps({"1": {"src": sources, "trg": [targets]}}))
     (folder / "lexical-choice.json").write_text(json.dumps({"1": {"examples": [{"src": sources, "trg": targets}]}}))
@@ -166,7 +173,8 @@ def workplace(tiny, tmp_path, monkeypatch):
     write_simcse(folder / "princeton-nlp/sup-simcse-roberta-base")
     write_tiny_nllb(folder / "facebook/nllb-200-distilled-600M", PAPERS_LANGUAGES)
     (folder / "bin").mkdir()
-    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    for name in ("benchmarks", "examples"):
+        (folder / name).symlink_to(ROOT / name)
     write_corpora(folder)
     for name, script in SLURM.items():
         write_text(folder / "bin" / name, ["#!/bin/sh", script]).chmod(0o755)
