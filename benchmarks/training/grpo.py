@@ -36,8 +36,8 @@ def measure(
     corpus, device = model.read_corpus(data), model.ranks.device
     length = round(fmean(map(len, model.tokenizer.encode_answers([sentence.ref or "" for sentence in corpus]))))
     options = {"objective": "grpo", "condition": "ctx", "batch_size": sentences, "max_new_tokens": length, "kl": kl}
-    settings = with_run_defaults(TrainAndTranslateSettings.checked(options), model)
-    rollouts = Rollouts(model, [corpus], "chrf", settings)
+    given = TrainAndTranslateSettings.checked(options)
+    settings, rollouts = with_run_defaults(given, model), Rollouts(model, [corpus], "chrf", given)
     groups, _ = rollouts.read(corpus)
     mean_length = fmean(len(group.completions[0].prompt) for group in groups)
     groups = sorted(groups, key=lambda group: abs(len(group.completions[0].prompt) - mean_length))[:sentences]
