@@ -4,9 +4,11 @@ python -m benchmarks.counts
 """
 
 from dataclasses import replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from tabulate import tabulate
 
@@ -16,17 +18,19 @@ from benchmarks.support.steps import LORA, make_trainer
 from cpl_kernels._common.backends import Kernels
 from cpl_kernels.attention import Tree
 from cplcore.model.config import DecoderConfig
-from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS
+from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS, footprint
 from cplcore.model.decoder import Decoder
-from cplcore.model.lora import inject_lora
+from cplcore.model.lora import adapter_parameters, inject_lora
+from cplcore.model.packing import Completion
 from cplcore.runtime.ranks import Ranks
-from cplcore.training.examples import Group
+from cplcore.training.examples import Example, Group
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
+PASS_TOKENS = 2048  # at which the memory is counted
 
 
-def meta_model(config: DecoderConfig) -> Decoder:
-    model = Decoder.empty(config, DTYPE)
+def meta_model(config: DecoderConfig, quantized: bool = False) -> Decoder:
+    model = Decoder.empty(config, DTYPE, quantized)
     inject_lora(model, LORA)
     model.kernels = Kernels.all_on("triton")
     return model
@@ -105,6 +109,27 @@ def measure(config: DecoderConfig, groups: list[Group]) -> dict[str, Any]:
     }
 
 
+def measure_memory(config: DecoderConfig, groups: list[Group], quantized: bool) -> dict[str, float]:
+    """Count all the traffic of a step, and the tensors that a rank holds at the peak of one checkpointed pass."""
+    model = meta_model(config, quantized)
+    moved = count_step(model, groups).moved.total()
+    model.activation_checkpointing = True
+    moved_with_checkpointing = count_step(model, groups).moved.total()
+    # One prompt and two answers, so that nearly every token goes through the head.
+    answers = [Completion(np.zeros(2, np.int32), np.full(PASS_TOKENS // 2, token, np.int32)) for token in (1, 2)]
+    step = count_step(model, [Group("", answers, [Example("sent", (0, 1), 0.1)], PASS_TOKENS)])
+    weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    state = 3 * sum(weight.nbytes for weight in adapter_parameters(model))  # gradients, and AdamW's two moments
+    sizes = {
+        "gb_moved": moved,
+        "gb_moved_with_checkpointing": moved_with_checkpointing,
+        "gb_of_weights": weights,
+        "gb_held_at_peak": weights + state + step.peak,
+        "gb_planned": footprint(model, DTYPE, torch.device("cuda"), 1).at(PASS_TOKENS),
+    }
+    return {name: size / 1e9 for name, size in sizes.items()}
+
+
 def main() -> None:
     parser = harness.make_parser(__doc__, "runs/benchmarks/counts.json")
     parser.add_argument("--model", default="Qwen3-8B", choices=models.SHAPES)
@@ -113,10 +138,14 @@ def main() -> None:
     config = models.shape_config(models.SHAPES[arguments.model])
     groups = workload.typical_slice(workload.from_arguments(arguments, config.vocab_size), arguments.batch_size)
     result = measure(config, groups)
+    memory = {name: measure_memory(config, groups, name == "nf4") for name in ("bfloat16", "nf4")}
     about = {"model": arguments.model, "pairs_file": arguments.pairs and arguments.pairs.name}
-    harness.write_result(arguments.out, {"versions": harness.describe_machine(META)["versions"]} | about | result)
+    harness.write_result(
+        arguments.out, {"versions": harness.describe_machine(META)["versions"]} | about | result | memory
+    )
     rows = [[cause, *totals.values()] for cause, totals in result.pop("by_cause").items()]
     print(tabulate(rows, ["cause", "launches", "GB moved"], floatfmt=".1f"), end="\n\n")
+    print(tabulate([{"weights": name} | row for name, row in memory.items()], "keys", floatfmt=".1f"), end="\n\n")
     print(*(f"{name}: {value:.4g}" for name, value in result.items() if not isinstance(value, dict)), sep="\n")
 
 

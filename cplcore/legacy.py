@@ -71,7 +71,7 @@ def former_model_keys(model: Model, for_generation: bool) -> Iterator[str]:
     # Release 1 ignored a tied model's separate head, and left a thinking block open.
     tokenizer, checkpoint = model.tokenizer, model.checkpoint
     had_right_tokens = not (tokenizer.extends_generation_prompt or tokenizer.was_misread)
-    if for_generation and had_right_tokens and checkpoint.stored_config == checkpoint.config:
+    if for_generation and had_right_tokens and not model.is_quantized and checkpoint.stored_config == checkpoint.config:
         yield digest([model.fingerprints, model.prompting.chat_template, str(model.dtype)])
 
 

@@ -71,7 +71,7 @@ RELEASED = {
 # How a stage is run. These move its result by rounding at most, so they may change when it resumes.
 EXECUTION_SETTINGS = {
     *("device", "backend", "compile", "micro_batch_tokens", "activation_checkpointing", "cache_gb"),
-    *("out", "save_every", "tensorboard", "wandb", "profile", "peak_tflops", "dry_run"),
+    *("out", "save_every", "tensorboard", "wandb", "profile", "peak_tflops", "dry_run", "gpu_memory"),
 }
 
 
@@ -406,6 +406,9 @@ class ModelFiles(Settings):
     model: str = option("", "a Hugging Face checkpoint: a folder or a hub name")
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     adapter: str | None = option(None, "a PEFT LoRA adapter: a folder or a hub name")
+    quantize: Literal["nf4", "none"] | None = option(
+        None, "hold a decoder's projections in 4 bits, as QLoRA does (default: as the adapter was trained)"
+    )
 
 
 class ModelSettings(KernelSettings, PromptSettings, ModelFiles):
@@ -752,14 +755,25 @@ class PassSettings(Settings):
 
     save_every: Count = option(100, "steps between checkpoints; 0 saves only on a signal", ge=0)
     micro_batch_tokens: Count | None = option(None, "packed tokens a forward pass (default: what fits)", ge=1)
-    activation_checkpointing: bool = option(False, "recompute each layer in the backward pass, to save memory")
+    activation_checkpointing: bool = option(
+        False, "recompute each layer in backward, to save memory (default: if a GPU is too small without)"
+    )
     tensorboard: bool = option(False, "also log to OUT/tensorboard")
     wandb: str | None = option(None, "also log to this Weights & Biases project")
     profile: bool = option(False, "write a trace and the top operators of three steps to OUT/profile")
     peak_tflops: Factor | None = option(None, "of one device, for MFU (default: known for A100, H100, H200)", ge=1e-6)
 
 
-class TrainSettings(StepSettings, LossSettings, GrpoSettings, ValidationSettings, ConditionSettings, PassSettings):
+class TokenSettings(Settings):
+    """New languages and tokens"""
+
+    add_language: Names = option([], "language tags to add, such as bho_Deva; TAG=RELATED names the one to start from")
+    add_tokens: File | None = option(None, "a file with characters or words to add to the vocabulary, one a line")
+
+
+class TrainSettings(
+    StepSettings, TokenSettings, LossSettings, GrpoSettings, ValidationSettings, ConditionSettings, PassSettings
+):
     objective: Literal["lm", "sft", "cpo", "cpl", "grpo"] = option(
         ..., "cpo takes post-edits or the pairs within a condition, cpl all pairs; grpo samples as it trains"
     )
@@ -786,6 +800,10 @@ class TrainSettings(StepSettings, LossSettings, GrpoSettings, ValidationSettings
         for name, field in GrpoSettings.model_fields.items():
             if not self.is_online and getattr(self, name) != field.default:
                 raise UserError(f"{flag(name)} goes with --objective grpo")
+        if (self.add_language or self.add_tokens) and not self.lora_rank:
+            raise UserError(
+                "new tokens are trained beside an adapter; train that first, and give its export --lora-rank 0"
+            )
         if self.is_online and not self.lora_rank:
             raise UserError("--objective grpo samples from the adapter that it trains, so --lora-rank cannot be 0")
         if self.is_online and (self.label_smoothing or self.nll != "mean" or "beta" in self.model_fields_set):

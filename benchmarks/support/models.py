@@ -26,6 +26,8 @@ _LLAMA3 = _COMMON | {"model_type": "llama", "vocab_size": 128_256, "num_hidden_l
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-4B": _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
     "Qwen3-8B": _QWEN3 | {"hidden_size": 4096, "intermediate_size": 12_288},
+    "Qwen3-32B": _QWEN3 | {"hidden_size": 5120, "intermediate_size": 25_600}
+    | {"num_hidden_layers": 64, "num_attention_heads": 64},
     "Llama-3-8B": _LLAMA3 | {"hidden_size": 4096, "intermediate_size": 14_336, "rms_norm_eps": 1e-5},
     "tiny": _QWEN3 | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 1024}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},

@@ -69,7 +69,8 @@ def _open_model(options: Settings, ranks: Ranks, **changes: Any) -> "Model":
 
 
 def train(options: TrainOptions) -> None:
-    from cplcore.training.plan import describe_plan, make_plan, with_run_defaults
+    from cplcore.training.dry_run import describe_plan
+    from cplcore.training.plan import make_plan, with_run_defaults
     from cplcore.training.rollouts import Rollouts
     from cplcore.training.run import finished_result, run_training
 
@@ -81,12 +82,10 @@ def train(options: TrainOptions) -> None:
             settings = with_run_defaults(options.part(TrainSettings), model)
             world_sizes = [int(os.environ["WORLD_SIZE"])] if "WORLD_SIZE" in os.environ else None
             given = options.part(TrainAndTranslateSettings)
-            rollouts = Rollouts(model, sources, options.metric, given) if options.is_online else None
-            print(
-                describe_plan(
-                    make_plan(model, sources, valid_data, settings, rollouts), model, options, world_sizes, settings
-                )
-            )
+            with model.with_new_tokens(settings.add_tokens, settings.add_language):
+                rollouts = Rollouts(model, sources, options.metric, given) if options.is_online else None
+                plan = make_plan(model, sources, valid_data, settings, rollouts)
+                print(describe_plan(plan, model, options, world_sizes, settings, options.gpu_memory))
         return
     with open_ranks(options.device, sharded=not options.lora_rank) as ranks:
         folder, model = open_folder(options, "train", ranks), _open_model(options, ranks)

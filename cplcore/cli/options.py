@@ -14,6 +14,7 @@ from cplcore.settings import (
     Count,
     EvaluateSettings,
     ExportSettings,
+    Factor,
     File,
     Files,
     ModelFiles,
@@ -52,11 +53,16 @@ class TrainOptions(TrainAndTranslateSettings, ModelSettings, _HeldOutFiles):
     out: File = option(..., "folder for the adapter, metrics and checkpoints")
     valid_data: File | None = option(None, "held-out data of the same kind as --data, for the loss")
     dry_run: bool = option(False, "only print the steps, tokens and memory that the run would take")
+    gpu_memory: Factor | None = option(None, "with --dry-run: say whether the run fits a GPU of this many GB", gt=0)
 
     recorded_as_list = "data"
 
     def _check(self) -> None:
         self.require("model")
+        if self.gpu_memory and (not self.dry_run or self.device == "cpu"):
+            raise UserError(
+                "--gpu-memory goes with --dry-run, and not with --device cpu; a run measures its GPU itself"
+            )
         self.check_against(len(self.corpora()), bool(self.valid_data), bool(self.valid_corpus), self.dtype)
         validates_on_corpus = self.valid_corpus or (self.valid_data and self.objective == "sft")
         if (self.valid_ref or self.valid_docs) and not validates_on_corpus:

@@ -16,9 +16,9 @@ _CODE = r"[a-z]{2,3}(?:_[a-z]{2,4})?"
 _LANGUAGE_PAIR = re.compile(rf"(?<![a-z])(?=({_CODE})-({_CODE})(?![a-z]))", re.I)
 # Where the standard's name is not the one that prompts and test sets use.
 _COMMON_NAMES = {"bn": "Bengali", "prs": "Dari", "tw": "Twi"}
-# A model's tag for a language, as mBART, NLLB, M2M-100 and MADLAD-400 write it.
-TAG_FORM = re.compile(r"[a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}(-[A-Z][a-z]{3})?__")
-TARGET_TAG_FORM = re.compile(r"<2[a-z]{2,3}(_[A-Za-z]+)*>")
+# A model's tag for a language, as mBART, NLLB, M2M-100, MADLAD-400 and OPUS-MT write it.
+TAG_FORM = re.compile(r"[a-z]{2,3}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|__[a-z]{2,3}(-[A-Z][a-z]{3})?__")
+TARGET_TAG_FORM = re.compile(r"<2[a-z]{2,3}(_[A-Za-z]+)*>|>>[a-z]{2,3}(_[A-Za-z]+)*<<")
 _OTHER_SPELLINGS = {"__ns__": "nso", "zh-chs": "zh-Hans", "zh-cht": "zh-Hant"}  # M2M-100's, and those of Windows
 _TWI = re.compile(r"twi?(?![a-z])", re.I)
 
@@ -46,7 +46,7 @@ def find_language(spelling: str) -> Language | None:
     spelling = spelling.strip()
     is_tag = _is_tag(spelling)
     spelling = _OTHER_SPELLINGS.get(spelling.lower().replace("zh_", "zh-"), spelling)
-    spelling = spelling.removeprefix("<2").strip("_>") if is_tag else spelling
+    spelling = spelling.removeprefix("<2").strip("_<>") if is_tag else spelling
     if not 1 < len(spelling) <= _MAX_SPELLING_LENGTH or not spelling[0].isalpha():
         return None
     with suppress(ValueError, KeyError):

@@ -136,7 +136,12 @@ def _prepacked_weights(model: Network, sampler: Sampler, sequences: int) -> Iter
     head, is_fused = sampler.head, model.kernels.lora == "triton"  # the fused LoRA product takes only plain weights
     modules = [projection for projection, _ in projections(model) if not (is_fused and projection.lora)]
     try:
-        if can_pack(head) and is_small and sequences >= _MIN_PREPACKED_SEQUENCES and not model.compiled:
+        if (
+            can_pack(head)
+            and is_small
+            and sequences >= _MIN_PREPACKED_SEQUENCES
+            and not (model.compiled or model.is_quantized)
+        ):
             sampler.head = pack_weight(head)
             for projection in modules:
                 projection.packed = pack_weight(projection.weight)

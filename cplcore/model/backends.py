@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cpl_kernels import layers, linear_logprobs, pack_sequences, preference_loss, tree_attention
+from cpl_kernels import layers, linear_logprobs, nf4, pack_sequences, preference_loss, tree_attention
 from cpl_kernels._common.backends import Kernels, raise_unless_auto, resolve_backend
 from cpl_kernels.decode import SlotTable, block_weights, decode_attention
 from cpl_kernels.layers.lora import LoraProjection, LoraWeights
@@ -32,6 +32,7 @@ class Workload(NamedTuple):
     compiled: bool = False
     trains_base: bool = False
     label_smoothing: float = 0.0
+    quantized: bool = False
 
 
 class KernelChoice(NamedTuple):
@@ -60,7 +61,10 @@ def _trial_calls(workload: Workload, device: torch.device) -> dict[str, Callable
     index, matrix = zeros(1).long(), zeros(1, 1).float()
     vector, lora = matrix[0], LoraWeights(matrix, matrix, matrix[None])
     calls: dict[str, Callable[[], object]] = {
-        "lora": lambda: layers.lora_linear(zeros(1, 1), zeros(1, 1), None, lora, "triton"),
+        "lora": lambda: [  # stands for all of a projection
+            layers.lora_linear(zeros(1, 1), zeros(1, 1), None, lora, "triton"),
+            workload.quantized and nf4.dequantize(*nf4.quantize(zeros(1, nf4.BLOCK_SIZE)), workload.dtype, "triton"),
+        ],
         "head": lambda: linear_logprobs(
             zeros(1, 8),
             zeros(config.vocab_size, 8),

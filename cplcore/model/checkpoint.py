@@ -16,17 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpl_kernels import nf4
 from cplcore.model.adapter import AdapterMetadata
 from cplcore.model.config import DecoderConfig, NetworkConfig
 from cplcore.model.decoder import EMBEDDING, HEAD, Decoder
 from cplcore.model.families.gemma import text_part
 from cplcore.model.hub import download_more
-from cplcore.model.lora import inject_lora
+from cplcore.model.lora import inject_lora, projections
 from cplcore.model.network import Network
 from cplcore.model.tensors import copy_into, open_tensors
-from cplcore.prompts.chat import CHAT_FILES, ChatFiles, ChatTokenizer
+from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.prompter import Prompter, prompter_for
-from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.prompts.tokens import TOKENIZER_FILES, ModelTokenizer, TokenizerFiles
 from cplcore.runtime.devices import has_room
 from cplcore.runtime.errors import UserError, out_of_memory_advice
 from cplcore.runtime.files import cache_folder, digest, file_digest, file_stamp, write_json
@@ -35,7 +36,8 @@ from cplcore.runtime.text import optional_json_object
 from cplcore.settings import PromptSettings
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_CONFIG_FILES = "config.json", "generation_config.json", *CHAT_FILES, "spiece.model", "sentencepiece.bpe.model"
+PICKLED_FILE = "pytorch_model.bin"
+_CONFIG_FILES = "config.json", "generation_config.json", *TOKENIZER_FILES
 _CACHED_HASH_BYTES = 2**28  # a smaller checkpoint is hashed in a moment
 _COMPARED_ROWS, _SAMPLED_ROWS, _HASHED_VALUES = 4096, 16, 2**20
 
@@ -64,7 +66,7 @@ class Checkpoint:
         self.name, self.revision, self.folder = name, revision, folder
         self._config_hashes = self._hash_config_files()
         self.config, self.metadata = self.config_class.read(folder), AdapterMetadata.read(folder)
-        self._tokenizers: dict[tuple[bool, ChatFiles], ModelTokenizer] = {}
+        self._tokenizers: dict[tuple[bool, TokenizerFiles, bool], ModelTokenizer] = {}
         self.network: Network | None = None  # the weights on the device
         # `stored_config` fills these: each weights file's stamp, and views of the mapped tensors.
         self._stamps: dict[Path, tuple[int, ...]] = {}
@@ -80,24 +82,22 @@ class Checkpoint:
         if changed := self._config_hashes ^ self._hash_config_files():
             raise UserError(f"{self.folder / min(changed)[0]} has changed since the model was opened; open it again")
 
-    def _read_tokenizer(self, use_template: bool, adapter_files: ChatFiles) -> ModelTokenizer:
-        return ChatTokenizer(self.folder, use_template, adapter_files)
+    def _read_tokenizer(self, use_template: bool, files: TokenizerFiles, has_new_tokens: bool) -> ModelTokenizer:
+        return ChatTokenizer(self.folder, use_template, files, has_new_tokens)
 
-    def tokenizer(self, use_template: bool, adapter_files: ChatFiles = ()) -> ModelTokenizer:
-        """Return the tokenizer, with the files of an adapter that brings a chat template. Each is read once."""
-        key = use_template, adapter_files
+    def tokenizer(self, use_template: bool, files: TokenizerFiles = (), has_new_tokens: bool = False) -> ModelTokenizer:
+        """Return the tokenizer, with the `files` of an adapter that brings a template or tokens. Each is read once."""
+        key = use_template, files, has_new_tokens
         if key not in self._tokenizers:
             self._tokenizers[key] = self._read_tokenizer(*key)
-        if (highest := self._tokenizers[key].known_ids[-1]) >= self.config.vocab_size:
-            raise UserError(f"{self.name}: the tokenizer has id {highest}, but the model {self.config.vocab_size} rows")
         return self._tokenizers[key]
 
     def prompter(self, settings: PromptSettings, tokenizer: Any) -> Prompter:
         return prompter_for(settings, tokenizer)
 
-    def empty_network(self) -> Network:
+    def empty_network(self, quantized: bool = False) -> Network:
         """Return a network of the config's shape, with no memory. No weights file is opened."""
-        return self.network_class.empty(self.config)
+        return self.network_class.empty(self.config, quantized=quantized)
 
     # ---- The weights on disk ----
 
@@ -109,11 +109,9 @@ class Checkpoint:
         """
         self.require_config_unchanged()
         with stopwatch.loading():
-            if not Path(self.name).is_dir():
-                self._download_weights()
             paths = self._weight_files()
             self._stamps = {path: file_stamp(path) for path in filter(Path.is_file, paths)}
-            self._tensors = text_part({key: view for path in paths for key, view in self._open_file(path).items()})
+            self._tensors = text_part({key: view for path in paths for key, view in open_tensors(path).items()})
             config = self._config_as_stored()
             self._require_tensors_fit(config)
         return config
@@ -123,20 +121,16 @@ class Checkpoint:
         download_more(self.name, self.folder, [weights_file, *shard_names(self.folder, weights_file)])
         return any(map(Path.is_file, stored_files(self.folder, weights_file)))
 
-    def _download_weights(self) -> None:
-        if not self._download(WEIGHTS_FILE):
-            raise UserError(
-                f"{self.name}: the hub gave no safetensors weights. It is out of reach or refuses your token, "
-                "or the model has only pickled weights, which are not read"
-            )
-
     def _weight_files(self) -> list[Path]:
-        if not (paths := stored_files(self.folder, WEIGHTS_FILE)):
-            raise UserError(f"{self.folder}: no {WEIGHTS_FILE} or {INDEX_FILE}; pickled weights are not read")
+        """Return the safetensors files, or else the pickled ones. A hub model's are downloaded first."""
+        if not (Path(self.name).is_dir() or self._download(WEIGHTS_FILE) or self._download(PICKLED_FILE)):
+            raise UserError(f"{self.name}: the hub gave no weights. It is out of reach, or refuses your token")
+        paths = stored_files(self.folder, WEIGHTS_FILE)
+        if not any(map(Path.is_file, paths)):
+            paths = stored_files(self.folder, PICKLED_FILE) or paths
+        if not paths:
+            raise UserError(f"{self.folder}: no {WEIGHTS_FILE} or {PICKLED_FILE}, and no index of either's shards")
         return paths
-
-    def _open_file(self, path: Path) -> dict[str, Tensor]:
-        return open_tensors(path)
 
     def _config_as_stored(self) -> Any:
         is_untied = self.config.tie_word_embeddings and self._differ(EMBEDDING, HEAD)
@@ -235,26 +229,35 @@ class Checkpoint:
     # ---- The weights on the device ----
 
     def load_into(self, network: Network) -> None:
-        """Copy one tensor at a time from the mapped files to a network that was built from `stored_config`."""
+        """Copy one weight at a time from the mapped files to a network that was built from `stored_config`."""
+        nf4_scales = {projection.weight: projection.scales for projection, _ in projections(network)}
         for weight, parts in network.checkpoint_layout():
             tensors = [self._tensor(key) for key in parts]
-            copy_into(weight, torch.cat(tensors) if len(tensors) > 1 else tensors[0])
+            value = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+            if (scales := nf4_scales.get(weight)) is not None:
+                value, new_scales = nf4.quantize(value.to(weight.device))
+                scales.copy_(new_scales)
+            copy_into(weight, value)
         self._require_weights_unchanged()
         network.is_merged = False
 
-    def new_network(self, device: torch.device, dtype: torch.dtype) -> Network:
+    def new_network(self, device: torch.device, dtype: torch.dtype, quantized: bool = False) -> Network:
         """Return a frozen network with these weights. The checkpoint does not keep it."""
-        network = self.network_class.empty(self.stored_config, dtype)
-        with out_of_memory_advice(f"the weights of {self.name} in {dtype} do not fit on {device}; see --dtype"):
+        network = self.network_class.empty(self.stored_config, dtype, quantized)
+        options = "--dtype and --quantize" if self.config.can_quantize and not quantized else "--dtype"
+        with out_of_memory_advice(f"the weights of {self.name} in {dtype} do not fit on {device}; see {options}"):
             network.to_empty(device=device)
-        self.load_into(network)
+            self.load_into(network)
         return network
 
-    def base_network(self, device: torch.device, dtype: torch.dtype) -> Network:
+    def base_network(self, device: torch.device, dtype: torch.dtype, quantized: bool) -> Network:
         """Return the one network that the checkpoint keeps on the device, with no adapter."""
-        self.unload_unless_on(device, dtype)
-        self.network = self.network or self.new_network(device, dtype)
+        self.unload_unless(device, dtype, quantized)
+        if self.network and self.network.config != self.stored_config:  # an adapter has resized or untied its tables
+            self.unload()
+        self.network = self.network or self.new_network(device, dtype, quantized)
         inject_lora(self.network, None)
+        self.network.token_rows.clear()
         self.network.inference_adapter = None
         if self.network.is_merged:
             # Subtracting the adapter would not bring back the same bits, and a second copy would double the memory.
@@ -269,8 +272,9 @@ class Checkpoint:
         gc.collect()
         torch.cuda.empty_cache()  # does nothing unless CUDA is in use
 
-    def unload_unless_on(self, device: torch.device, dtype: torch.dtype) -> None:
-        if self.network and (self.network.head.device, self.network.head.dtype) != (device, dtype):
+    def unload_unless(self, device: torch.device, dtype: torch.dtype, quantized: bool) -> None:
+        held = self.network and (self.network.head.device, self.network.head.dtype, self.network.is_quantized)
+        if held not in (None, (device, dtype, quantized)):
             self.unload()
 
     def evict_unless_fits(self, needed_bytes: float) -> None:

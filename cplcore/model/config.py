@@ -22,6 +22,7 @@ class NetworkConfig(ABC):
     peft_task: ClassVar[str]  # an adapter's `task_type`
     unused_kernels: ClassVar[tuple[str, ...]] = ()
     can_compile: ClassVar[bool] = False
+    can_quantize: ClassVar[bool] = False
     has_dropout: ClassVar[bool] = False  # whether --dropout applies
     follows_instructions: ClassVar[bool] = True  # false for a model that reads only the source text
 
@@ -46,7 +47,7 @@ class NetworkConfig(ABC):
 
     def exported(self, raw: dict[str, Any]) -> dict[str, Any]:
         """Return an export's config.json, given the one that this config was read from."""
-        return raw | {"tie_word_embeddings": self.tie_word_embeddings}
+        return raw | {"vocab_size": self.vocab_size, "tie_word_embeddings": self.tie_word_embeddings}
 
     @classmethod
     def _read(cls, folder: Path, to_fields: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
@@ -76,7 +77,7 @@ _SHARED_KEYS = (
 
 @dataclass(frozen=True)
 class DecoderConfig(NetworkConfig):
-    peft_task, can_compile = "CAUSAL_LM", True
+    peft_task, can_compile, can_quantize = "CAUSAL_LM", True, True
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -144,7 +145,9 @@ def _decoder_fields(stored: dict[str, Any]) -> dict[str, Any]:
         supported = ", ".join([*FAMILIES, *ENCODER_DECODER_TYPES])
         raise ValueError(f"unsupported architecture {architecture} ({family}); supported: {supported}")
     if raw.get("quantization_config"):
-        raise ValueError("quantized checkpoints (quantization_config) are not supported")
+        raise ValueError(
+            "quantized checkpoints (quantization_config) are not supported; give the original, and --quantize nf4"
+        )
 
     fields = {key: raw[key] for key in _SHARED_KEYS if key in raw} | FAMILIES[family](raw)
     fields["multimodal"] = is_multimodal(stored)

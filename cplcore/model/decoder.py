@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -104,7 +103,7 @@ class Layer(nn.Module):
     def _mlp(self, kernels: Kernels, x: Tensor) -> Tensor:
         may_use_triton = kernels.lora == kernels.swiglu and kernels.swiglu != "torch"
         if may_use_triton and self.gate_up.lora and self.down.lora:
-            gate_up, down = self.gate_up.with_lora(), self.down.with_lora()
+            gate_up, down = (projection.with_lora(x.dtype, kernels.lora) for projection in (self.gate_up, self.down))
             if gate_up.can_fuse and down.can_fuse:  # the SwiGLU kernel then computes the two widest LoRA terms
                 return layers.lora_mlp(x, gate_up, down, kernels.swiglu, self.activation)
         return self.down(layers.swiglu(self.gate_up(x, kernels.lora), kernels.swiglu, self.activation), kernels.lora)
@@ -154,7 +153,7 @@ class Decoder(Network):
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
         """Return the final hidden states [N, hidden] of tokens [N] at positions [N], or those of `rows` alone."""
         config = self.config
-        residual, hidden = F.embedding(tokens, self.embedding), None
+        residual, hidden = self.embed(tokens), None
         if config.embedding_scale != 1:  # the scale is rounded to the dtype, as in transformers
             residual = residual * torch.tensor(config.embedding_scale, dtype=residual.dtype, device="cpu")
         cos_sin = {rope: self._cos_sin(rope, positions, residual.dtype) for rope in self.frequencies}
@@ -201,6 +200,9 @@ class Decoder(Network):
 
     # ---- Names in a checkpoint ----
 
+    def table_names(self) -> dict[str, str]:
+        return {"model.embed_tokens": "embedding", "lm_head": "untied_head"}
+
     def layer_name(self, index: int) -> str:
         return f"model.layers.{index}"
 
@@ -209,7 +211,7 @@ class Decoder(Network):
         for name, weight in self.named_parameters():
             if name in _CHECKPOINT_NAMES:
                 yield weight, {_CHECKPOINT_NAMES[name]: len(weight)}
-            elif ".lora." not in name:
+            elif name.startswith("layers.") and ".lora." not in name:
                 _, index, module_name, leaf = name.split(".")
                 module = self.get_submodule(name.removesuffix(f".{leaf}"))
                 parts = module.parts if isinstance(module, Projection) else {norm_names[module_name]: len(weight)}

@@ -13,7 +13,7 @@ from cplcore.runtime.errors import UserError
 from cplcore.runtime.progress import bar_stream
 
 # All that is needed of a model before its weights.
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "*.spm"]
 
 
 def local_folder(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -5,9 +5,9 @@ the term. `build_trainer` in training/run.py calls it for a new adapter, and `Ad
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
@@ -26,10 +26,15 @@ class LoraSpec:
     rank_stabilised: bool = False
     targets: frozenset[str] | None = None  # modules' checkpoint names, or their last parts; None for all projections
     dropout: float = 0.0  # the rate in training; see `lora_dropout`
+    exceptions: Mapping[str, tuple[int, float]] = field(default_factory=dict)  # modules with another rank or alpha
+
+    def rank_and_scale(self, name: str = "") -> tuple[int, float]:
+        rank, alpha = self.exceptions.get(name, (self.rank, self.alpha))
+        return rank, alpha / (math.sqrt(rank) if self.rank_stabilised else rank)
 
     @property
     def scale(self) -> float:
-        return self.alpha / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
+        return self.rank_and_scale()[1]
 
     def adapts(self, name: str) -> bool:
         return self.targets is None or name in self.targets or short_name(name) in self.targets
@@ -44,7 +49,7 @@ class Lora(nn.Module):
     """The LoRA term of one `Projection`, which stacks several parts, such as q_proj, k_proj and v_proj.
 
     Each part has its own A and B, as in PEFT. The As are stacked, and the Bs are spread into a block matrix, so all
-    parts together take two matrix products.
+    parts together take two matrix products. A part of lower rank is padded with zeros, which get no gradient.
     """
 
     part_scales: Tensor  # [outputs, parts, 1]: the scale where an output belongs to the part, else 0
@@ -52,15 +57,16 @@ class Lora(nn.Module):
     def __init__(self, projection: Projection, slices: dict[str, slice], spec: LoraSpec) -> None:
         """`slices` gives each adapted part's name, and its slice of the projection's outputs."""
         super().__init__()
-        self.slices, self.rank = slices, spec.rank
+        self.ranks, scales = zip(*map(spec.rank_and_scale, slices), strict=True)
+        self.slices, self.rank = slices, max(self.ranks)
         self.cast: tuple[Tensor, Tensor] | None = None  # set by `adapter_cast_once`
         self.dropout: Dropout | None = None  # set by `lora_dropout`
         zeros = partial(projection.weight.new_zeros, dtype=torch.float32)
-        self.a = nn.Parameter(zeros(len(slices) * spec.rank, projection.in_features))
-        self.b = nn.Parameter(zeros(projection.out_features, spec.rank))
+        self.a = nn.Parameter(zeros(len(slices) * self.rank, projection.in_features))
+        self.b = nn.Parameter(zeros(projection.out_features, self.rank))
         self.register_buffer("part_scales", zeros(projection.out_features, len(slices), 1), persistent=False)
         for part, outputs in enumerate(slices.values()):
-            self.part_scales[outputs, part] = spec.scale
+            self.part_scales[outputs, part] = scales[part]
 
     def blocks(self) -> Tensor:
         """Return the scaled Bs as one block matrix [outputs, parts * rank]."""
@@ -71,8 +77,9 @@ class Lora(nn.Module):
 
     def by_part(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield each part's name, with views of its A and its B."""
-        for (name, slices), a in zip(self.slices.items(), self.a.detach().split(self.rank), strict=True):
-            yield name, a, self.b.detach()[slices]
+        parts = zip(self.slices.items(), self.a.detach().split(self.rank), self.ranks, strict=True)
+        for (name, outputs), a, rank in parts:
+            yield name, a[:rank], self.b.detach()[outputs, :rank]
 
 
 def inject_lora(network: Network, spec: LoraSpec | None) -> None:
@@ -127,6 +134,12 @@ def lora_modules(module: nn.Module) -> list[Lora]:
     return [child for child in module.modules() if isinstance(child, Lora)]
 
 
+def adapter_parameters(network: Network) -> list[nn.Parameter]:
+    """Return all that is trained: each A and B, and the rows of any new tokens."""
+    loras = [weight for lora in lora_modules(network) for weight in (lora.a, lora.b)]
+    return [*loras, *network.token_rows.parameters()]
+
+
 @contextmanager
 def adapter_weights(weights: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
     """Let an adapter's weights have other values during the block. Nothing is copied, and they keep their addresses."""
@@ -149,6 +162,7 @@ def adapter_cast_once(network: Network, into: Casts | None = None) -> Iterator[C
 
     `into` is what an earlier block yielded. It is filled again, for the CUDA graphs that hold its addresses.
     """
+    network.write_token_rows()
     modules = lora_modules(network) if network.kernels.lora == "triton" else []
     casts = cast_together([lora.weights() for lora in modules], network.head.dtype) if modules else []
     if into:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from cpl_kernels._common.backends import Kernels
 from cplcore.corpus.corpus import Corpus, Data
-from cplcore.corpus.languages import require_two_languages
+from cplcore.corpus.languages import is_well_known, name_or_code, require_two_languages, same_language
 from cplcore.corpus.reading import as_corpus
 from cplcore.defaults import ENCODER_DECODER_WINDOW
 from cplcore.method import Condition
@@ -25,16 +25,17 @@ from cplcore.model.families import ENCODER_DECODER_TYPES
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.lora import merge_lora
 from cplcore.model.network import Network
+from cplcore.model.token_rows import add_token_rows
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.chat_template import read_chat_template
-from cplcore.prompts.tokens import ModelTokenizer
+from cplcore.prompts.tokens import NewTokens
 from cplcore.runtime.cache import cached, evictable
 from cplcore.runtime.devices import free_memory, pick_dtype
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import StrPath, digest, file_stamp
 from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.text import optional_json_object
+from cplcore.runtime.text import optional_json_object, read_lines
 from cplcore.settings import ConditionSettings, Languages, ModelSettings, PromptSettings
 
 
@@ -55,6 +56,15 @@ def _shared_checkpoint(name: str, revision: str | None) -> Checkpoint:
     checkpoint = cached("checkpoint", key, partial(open_checkpoint, name, revision), Checkpoint.unload)
     checkpoint.name, evictable[checkpoint] = name, None  # as this stage spells it
     return checkpoint
+
+
+def _with_tables(network: Network, adapter: Adapter | None, new_tokens: NewTokens | None) -> Network:
+    """Give an empty network the shapes of the embedding and head that an adapter and new tokens make."""
+    if adapter:
+        adapter.saved.load_into(network)
+    if new_tokens:
+        add_token_rows(network, new_tokens.related)
+    return network
 
 
 class Model:
@@ -84,19 +94,16 @@ class Model:
         start_interpreter(settings.backend, device)
         self._open_checkpoint = open_checkpoint if keep_loaded else _shared_checkpoint
         self.checkpoint = self._open_checkpoint(settings.model, settings.revision)
-        if settings.compile and not self.config.can_compile:
+        if settings.compile and not self.checkpoint.config.can_compile:
             raise UserError(f"--compile is only for decoder-only models, and {settings.model} is none")
         self.dtype = pick_dtype(settings.dtype, device)
-        self.checkpoint.unload_unless_on(device, self.dtype)  # now, before a metric or a full fine-tune needs the room
         self.kernels = Kernels.all_on(settings.backend)
         self._choose_kernels = cache(partial(choose_kernels, settings.backend, ranks=self.ranks))
         self._training_network: Network | None = None
         self._logged: set[str] = set()
         self.use_adapter(adapter or settings.adapter)
-
-    @property
-    def config(self) -> NetworkConfig:
-        return self.checkpoint.config
+        # Now, before a metric or a full fine-tune needs the room.
+        self.checkpoint.unload_unless(device, self.dtype, self.is_quantized)
 
     def replace_checkpoint(self, folder: Path) -> None:
         """Go on from a full fine-tune's result, with no adapter."""
@@ -119,24 +126,67 @@ class Model:
         prompting = self.settings.part(PromptSettings).with_recorded(recorded)
         # An encoder-decoder gets one sentence of context, unless the user or the adapter has set a window.
         sets_window = {"preset", "context_tokens", "context_stride", "source_before"} & prompting.model_fields_set
-        self.chosen_window = {} if sets_window or self.config.follows_instructions else ENCODER_DECODER_WINDOW
+        self.chosen_window = (
+            {} if sets_window or self.checkpoint.config.follows_instructions else ENCODER_DECODER_WINDOW
+        )
         prompting = prompting.model_copy(update=self.chosen_window)
         if self.settings.languages:  # one may be the user's and the other the adapter's
             require_two_languages(prompting.src_lang, prompting.tgt_lang)
-        self.tokenizer = self._tokenizer_for(adapter, prompting.chat_template)
-        self.adapter, self.recorded_prompting, self.prompting = adapter, recorded, prompting
-        self.prompter = self.checkpoint.prompter(prompting, self.tokenizer)
+        quantize = self.settings.quantize or (adapter and adapter.metadata.quantize)
+        if quantize == "nf4" and not self.checkpoint.config.can_quantize:
+            raise UserError(f"--quantize is only for decoder-only models, and {self.checkpoint.name} is none")
+        if quantize == "nf4" and self.settings.compile:
+            raise UserError("--compile could keep the weights that --quantize nf4 expands; leave out one of them")
+        self._use_vocabulary(adapter, None, prompting)
+        self.adapter, self.recorded_prompting, self.is_quantized = adapter, recorded, quantize == "nf4"
+        if self.is_quantized and not self.settings.quantize:
+            self._log_once(logging.INFO, "the adapter was trained on NF4 weights, so chose --quantize nf4")
 
-    def _tokenizer_for(self, adapter: Adapter | None, use_template: bool) -> ModelTokenizer:
+    def _use_vocabulary(self, adapter: Adapter | None, new_tokens: NewTokens | None, prompting: PromptSettings) -> None:
+        """Set the tokenizer, the prompter, and the config with the size of the vocabulary."""
+        files = new_tokens.files if new_tokens else adapter.tokenizer_files if adapter else ()
+        has_new_tokens = bool(new_tokens or (adapter and adapter.saved.changes_tables))
         try:
-            tokenizer = self.checkpoint.tokenizer(use_template, adapter.chat_files if adapter else ())
+            tokenizer = self.checkpoint.tokenizer(prompting.chat_template, files, has_new_tokens)
         except UserError as error:
-            if adapter and adapter.chat_files:
+            if adapter and files:
                 raise UserError(f"with the chat template and tokenizer of {adapter.name}: {error}") from None
             raise
-        if use_template and isinstance(tokenizer, ChatTokenizer) and not tokenizer.uses_template:
+        config: NetworkConfig = self.checkpoint.config
+        if has_new_tokens:
+            config = _with_tables(self.checkpoint.empty_network(), adapter, new_tokens).config
+        if (highest := tokenizer.known_ids[-1]) >= config.vocab_size:
+            raise UserError(
+                f"{self.checkpoint.name}: the tokenizer has id {highest}, but the model {config.vocab_size} rows"
+            )
+        if prompting.chat_template and isinstance(tokenizer, ChatTokenizer) and not tokenizer.uses_template:
             self._log_once(logging.INFO, f"{self.checkpoint.name} has no chat template, so its prompts are plain text")
-        return tokenizer
+        self.config, self.tokenizer, self.tokenizer_files, self._new_tokens = config, tokenizer, files, new_tokens
+        self.prompting, self.prompter = prompting, self.checkpoint.prompter(prompting, tokenizer)
+
+    @contextmanager
+    def with_new_tokens(self, file: Path | None, languages: Sequence[str]) -> Iterator[None]:
+        """Add tokens and language tags for a training run. They last only if the run gives the model its adapter."""
+        lines = enumerate(read_lines(file) if file else (), 1)
+        # A SentencePiece .vocab file has a score after each piece.
+        tokens = {token: f"{file}:{number}" for number, line in lines if (token := line.partition("\t")[0].strip())}
+        if file and not tokens:
+            raise UserError(f"{file}: the file holds no token")
+        new_tokens = self.tokenizer.with_tokens(tokens, languages) if tokens or languages else None
+        if new_tokens and new_tokens.related:
+            if self.adapter and self.adapter.saved.has_whole_tables:
+                raise UserError(
+                    f"{self.adapter.name} holds a whole embedding or head; export it, and add tokens to that"
+                )
+            self._use_vocabulary(self.adapter, new_tokens, self.prompting)
+            log.info("added %d tokens to the vocabulary", len(new_tokens.related))
+        elif new_tokens:
+            log.info("the vocabulary already has all the tokens and languages to add")
+        try:
+            yield
+        finally:
+            if self._new_tokens:
+                self._use_vocabulary(self.adapter, None, self.prompting)
 
     def keep_window(self, recorded: dict[str, Any]) -> None:
         """Use a resumed run's context window in place of the default that `use_adapter` chose."""
@@ -153,7 +203,7 @@ class Model:
         is_ours = all((path / name).is_file() for name in (METADATA_FILE, ADAPTER_WEIGHTS_FILE))
         if self.ranks.on_main(lambda: path.exists() and not is_ours and (path.is_file() or any(path.iterdir()))):
             raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
-        if not adapter.chat_files and self.ranks.on_main(lambda: read_chat_template(path)):
+        if not adapter.tokenizer_files and self.ranks.on_main(lambda: read_chat_template(path)):
             raise UserError(f"{folder} holds a chat template that is not this adapter's; choose another folder")
         with self.ranks.atomic_folder(path, keep_others=True) as new_folder:
             self.ranks.on_main(lambda: adapter.write(new_folder))
@@ -180,6 +230,15 @@ class Model:
     ) -> tuple[Condition, ...]:
         """Return the conditions to decode under: those that the user named, or else those that the model can use."""
         conditions = self.prompter.conditions_for(corpus, settings)
+        stated, wanted = self.tokenizer.stated_target, self.prompting.tgt_lang
+        is_as_published = not (self.adapter or self.recorded_prompting)
+        for target in (
+            {sentence.direction.tgt_lang or wanted for sentence in corpus} if stated and is_as_published else ()
+        ):
+            if target and is_well_known(str(stated)) and not same_language(str(stated), target):
+                log.warning(
+                    "this model was published to write %s, not %s", name_or_code(str(stated)), name_or_code(target)
+                )
         if "ctx" in conditions and not self.reads_context:
             if not (settings.condition or needs_both):
                 log.info("this model has not learned to use context, so chose --condition sent")
@@ -192,7 +251,7 @@ class Model:
     def open_weights(self) -> Checkpoint:
         """Return the checkpoint, with its weights checked. This may download them, so check other inputs first."""
         checkpoint, adapter = self.checkpoint, self.adapter
-        if checkpoint.stored_config.tie_word_embeddings != self.config.tie_word_embeddings:
+        if checkpoint.stored_config.tie_word_embeddings != checkpoint.config.tie_word_embeddings:
             message = "lm_head.weight differs from the embedding, so it is used despite tie_word_embeddings"
             self._log_once(logging.WARNING, f"{checkpoint.folder}: {message}")
         if adapter and adapter.metadata.base_fingerprint not in (None, checkpoint.fingerprint):
@@ -204,20 +263,28 @@ class Model:
 
     def check_kernels(self, trains_base: bool = False, label_smoothing: float = 0.0) -> KernelChoice:
         """Try the kernels, and agree on them. Every rank must call this, even one that will get no work."""
-        workload = Workload(self.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing)
+        workload = Workload(
+            self.config, self.dtype, bool(self.settings.compile), trains_base, label_smoothing, self.is_quantized
+        )
         with stopwatch.loading():
             choice = self._choose_kernels(workload)
         self.kernels = choice.kernels
         return choice
 
+    def empty_network(self, quantized: bool) -> Network:
+        """Return a network with the shapes of `training_network`, but without LoRA or memory."""
+        return _with_tables(self.checkpoint.empty_network(quantized), self.adapter, self._new_tokens)
+
     @torch.inference_mode(False)  # weights that were made under a caller's could never be trained
     def training_network(self) -> Network:
         """Return the network with a copy of the adapter beside the base weights. `adapter` itself stays as it is."""
         with stopwatch.loading():
-            network = self.open_weights().base_network(self.ranks.device, self.dtype)
+            network = self.open_weights().base_network(self.ranks.device, self.dtype, self.is_quantized)
             network.kernels, network.compiled = self.kernels, bool(self.settings.compile)
             if self.adapter:
                 self.adapter.load_into(network)
+            if self._new_tokens:
+                add_token_rows(network, self._new_tokens.related)
         return network
 
     def inference_network(self) -> Network:
@@ -225,10 +292,15 @@ class Model:
         if self._training_network:
             return self._training_network
         network = self.checkpoint.network
-        if network and self.adapter and network.inference_adapter is self.adapter:
+        if (
+            network
+            and self.adapter
+            and network.inference_adapter is self.adapter
+            and network.is_quantized == self.is_quantized
+        ):
             return network
         network = self.training_network()
-        if self.adapter and self.dtype == torch.float32:
+        if self.adapter and self.dtype == torch.float32 and not self.is_quantized:
             with stopwatch.loading():
                 merge_lora(network)
         network.inference_adapter = self.adapter
@@ -249,7 +321,7 @@ class Model:
     @property
     def recorded_settings(self) -> dict[str, Any]:
         names = {"model": self.checkpoint.name, "adapter": self.adapter and self.adapter.name}
-        return names | self.prompting.model_dump(mode="json")
+        return names | {"quantize": "nf4" if self.is_quantized else None} | self.prompting.model_dump(mode="json")
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
@@ -261,7 +333,9 @@ class Model:
         checkpoint = self.open_weights()
         # Without defaults, so that a field which a later release adds leaves stored runs their identity.
         config = TypeAdapter(type(self.config)).dump_python(checkpoint.stored_config, exclude_defaults=True)
-        return digest([self.fingerprints, checkpoint.sampled_hash, config, self.tokenizer.identity])
+        return digest(
+            [self.fingerprints, checkpoint.sampled_hash, config, self.tokenizer.identity, *["nf4"] * self.is_quantized]
+        )
 
     @property
     def sampled_key(self) -> str:

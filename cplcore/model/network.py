@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +13,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cpl_kernels import layers, linear_logprobs
+from cpl_kernels import layers, linear_logprobs, nf4
 from cpl_kernels._common.backends import Backend, Kernels
+from cpl_kernels._common.matmul import Weight
 from cpl_kernels.decode import SlotTable
 from cpl_kernels.layers.lora import LoraProjection
+from cpl_kernels.logprobs import logprobs_with_trained_rows
 from cplcore.model.config import NetworkConfig
 from cplcore.model.packing import Completion, PackedBatch
+from cplcore.runtime.errors import UserError
 
 # (layer index, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -29,21 +34,37 @@ COMPILED_AWAY = "norm", "rope", "swiglu", "lora"
 class Projection(nn.Linear):
     """Linear maps of one input, stacked into one product. `parts` gives each one's checkpoint name and size."""
 
+    scales: Tensor | None  # in NF4, where `weight` holds the codes
+
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__(inputs, sum(parts.values()), bias)
         self.parts = parts
         self.lora: Any = None  # a `Lora`, which `inject_lora` puts here
         self.packed: Tensor | None = None  # stands for `weight` while a CPU decodes
+        self.register_buffer("scales", None, persistent=False)
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:  # type: ignore[override]
-        weight = self.weight if self.packed is None else self.packed
+        weight = self._base_weight(x.dtype, backend)
         if self.lora is None:
             return layers.linear(x, weight, self.bias)
         return layers.lora_linear(x, weight, self.bias, self.lora.weights(), backend)
 
-    def with_lora(self) -> LoraProjection:
+    def with_lora(self, dtype: torch.dtype, backend: Backend) -> LoraProjection:
         """Return all the weights, for a kernel that fuses this projection with another."""
-        return LoraProjection(self.weight, self.bias, self.lora.weights())
+        return LoraProjection(self._base_weight(dtype, backend), self.bias, self.lora.weights())
+
+    def _base_weight(self, dtype: torch.dtype, backend: Backend) -> Weight:
+        if self.scales is not None:
+            return partial(nf4.dequantize, self.weight, self.scales, dtype, backend)
+        return self.weight if self.packed is None else self.packed
+
+    def use_nf4(self) -> None:
+        """Give an empty projection the shapes of NF4."""
+        if self.in_features % 2 or any(rows * self.in_features % nf4.BLOCK_SIZE for rows in self.parts.values()):
+            raise UserError(f"--quantize nf4 needs whole blocks of 64 weights, which {min(self.parts)} does not have")
+        self.scales = self.weight.new_empty(self.weight.numel() // nf4.BLOCK_SIZE, dtype=torch.float32)
+        codes = self.weight.new_empty(self.out_features, self.in_features // 2, dtype=torch.uint8)
+        self.weight = nn.Parameter(codes, requires_grad=False)
 
 
 class KVCache(ABC):
@@ -74,14 +95,23 @@ class Network(nn.Module, ABC):
         self.config, self.kernels = config, Kernels()
         self.compiled = self.activation_checkpointing = False
         self.dropout = 0.0  # set by `network_dropout`
-        self.is_merged = False  # whether an adapter has been added into the base weights
+        self.is_quantized = False  # whether the projections are in NF4
+        self.token_rows: Any = nn.ModuleDict()  # an adapter's `TokenRows`, by the attribute of their table
+        self.is_merged = False  # whether an adapter has changed the base weights
         self.inference_adapter: object = None  # the adapter that is in the network, unchanged by any training
 
     @classmethod
-    def empty(cls, config: NetworkConfig, dtype: torch.dtype = torch.float32) -> Self:
+    def empty(cls, config: NetworkConfig, dtype: torch.dtype = torch.float32, quantized: bool = False) -> Self:
         """Return a frozen network whose weights have shapes, but no memory yet."""
         with torch.device("meta"):
-            return cls(config).to(dtype).requires_grad_(False)
+            network = cls(config).to(dtype).requires_grad_(False)
+        network.is_quantized = quantized
+        for module in network.modules():
+            if quantized and isinstance(module, Projection):
+                module.use_nf4()
+        return network
+
+    # ---- The tables with a row for each token ----
 
     @property
     def head(self) -> Tensor:
@@ -91,6 +121,40 @@ class Network(nn.Module, ABC):
     @property
     def head_bias(self) -> Tensor | None:
         return None
+
+    @abstractmethod
+    def table_names(self) -> dict[str, str]:
+        """Return each table's attribute, by its module's name in transformers. The input embedding comes first."""
+
+    def owner(self, attribute: str) -> str:
+        """Return the attribute that holds a table. One that is None is tied to `embedding`."""
+        return "embedding" if getattr(self, attribute) is None else attribute
+
+    def set_tables(self, tables: dict[str, nn.Parameter | None]) -> None:
+        """Replace the tables by others, which may have another length and other ties."""
+        for attribute, table in tables.items():
+            setattr(self, attribute, table)
+        changes = {"vocab_size": len(self.embedding), "tie_word_embeddings": self.untied_head is None}
+        self.config = replace(self.config, **changes)  # type: ignore[type-var]
+
+    def aliases(self) -> dict[str, Tensor]:
+        """Return the weights that a checkpoint must hold under a second name, since transformers does not tie them."""
+        return {}
+
+    def trained_rows(self, attribute: str) -> Any:
+        """Return a table's `TokenRows`, if it has any and gradients are on."""
+        return getattr(self.token_rows, self.owner(attribute), None) if torch.is_grad_enabled() else None
+
+    def write_token_rows(self) -> None:
+        """Bring the tables up to date with the rows that are being trained."""
+        for attribute, rows in self.token_rows.items():
+            rows.write_into(getattr(self, attribute))
+
+    def embed(self, tokens: Tensor, attribute: str = "embedding") -> Tensor:
+        embedded, rows = F.embedding(tokens, getattr(self, self.owner(attribute))), self.trained_rows(attribute)
+        return embedded if rows is None else rows.with_gradient(embedded, tokens)
+
+    # ---- What each kind of network defines ----
 
     @abstractmethod
     def layer_name(self, index: int) -> str:
@@ -144,7 +208,11 @@ class PackedPass(nn.Module):
     def forward(self, batch: PackedBatch) -> Tensor:
         """Return each answer token's log-probability, as float32 [completions, longest answer], padded with zeros."""
         network, indices = self.network, batch.prediction_indices
-        logprobs = linear_logprobs(
+        network.write_token_rows()
+        head: Callable[..., Tensor] = linear_logprobs
+        if rows := network.trained_rows("untied_head"):
+            head = partial(logprobs_with_trained_rows, ids=rows.ids, rows=rows.values())
+        logprobs = head(
             network.scored_hidden_states(batch),
             network.head,
             batch.targets,

@@ -1,5 +1,7 @@
-"""Moving tensors in and out of safetensors files, and in and out of weights that FSDP may have sharded."""
+"""Moving tensors in and out of files, and in and out of weights that FSDP may have sharded."""
 
+import pickle
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,14 +19,27 @@ SAFETENSORS_METADATA = {"format": "pt"}
 
 
 def open_tensors(path: Path) -> dict[str, Tensor]:
-    """Return views of the mapped file, not copies."""
+    """Return views of a mapped safetensors or pickled file, not copies."""
     if not path.is_file():
         raise UserError(f"{path}: no such file")
     refuse_lfs_pointers([path])
+    if path.suffix == ".bin":
+        return _open_pickled(path)
     try:
         return load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path}: not a whole safetensors file: {error}") from None
+
+
+def _open_pickled(path: Path) -> dict[str, Tensor]:
+    """`weights_only` runs none of the file's code."""
+    try:
+        stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError, LookupError):
+        raise UserError(f"{path}: it is cut off, or holds something other than named tensors") from None
+    if not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in stored.items()):
+        raise UserError(f"{path}: it holds something other than named tensors")
+    return {name: tensor.detach() for name, tensor in stored.items()}
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -2,12 +2,9 @@
 
 import json
 import secrets
-import shutil
-import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -23,29 +20,24 @@ from cplcore.prompts.chat_template import (
     with_addition,
     with_fixed_defaults,
 )
-from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens, as_turns
+from cplcore.prompts.new_tokens import ExtendedVocabulary, extended_files
+from cplcore.prompts.tokens import (
+    ModelTokenizer,
+    NewTokens,
+    Prompt,
+    TokenizerFiles,
+    Tokens,
+    as_turns,
+    read_tokenizer_files,
+    write_tokenizer_files,
+)
 from cplcore.prompts.vocabulary import VOCABULARY_FILES, load_vocabulary, named_tokens, read_tokenizer_config
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.files import digest, file_digest, write_json
 from cplcore.runtime.text import optional_json_object
 from cplcore.settings import Direction
 
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json"),
-)
-CHAT_FILES = *_TOKENIZER_FILES, "chat_template.jinja"
-ChatFiles = tuple[tuple[str, bytes], ...]  # each one's name and contents
 _NON_CHARACTER = "\ufdd0"  # no token joins it to the text after it
-
-
-def read_chat_files(folder: Path) -> ChatFiles:
-    return tuple((name, (folder / name).read_bytes()) for name in CHAT_FILES if (folder / name).is_file())
-
-
-def put_chat_files(folder: Path, files: ChatFiles) -> None:
-    for name, contents in files:
-        (folder / name).write_bytes(contents)
 
 
 def _declared_stop_ids(folder: Path) -> list[int]:
@@ -67,21 +59,22 @@ class ChatTokenizer(ModelTokenizer):
     have the tokens of the whole conversation.
     """
 
-    def __init__(self, folder: Path, use_template: bool = True, adapter_files: ChatFiles = ()) -> None:
+    def __init__(
+        self, folder: Path, use_template: bool = True, adapter_files: TokenizerFiles = (), has_new_tokens: bool = False
+    ) -> None:
         """Without `use_template`, or for a model that has none, turns are framed as plain text.
 
-        If an adapter's files hold another template, that is used, and so is their vocabulary if they have one.
+        If an adapter's files hold another template, that is used. So is their vocabulary then, or with new tokens.
         """
         self.folder = self._vocabulary_folder = folder
-        template = read_chat_template(folder)
-        if use_template and adapter_files:
-            adapter_folder = Path(mkdtemp(prefix="adapter-"))
-            put_chat_files(adapter_folder, adapter_files)
-            weakref.finalize(self, shutil.rmtree, adapter_folder, ignore_errors=True)
-            if (adapter_template := read_chat_template(adapter_folder)) != template:
-                template, self.was_misread = adapter_template, True
-                if any(name in VOCABULARY_FILES for name, _ in adapter_files):
-                    self._vocabulary_folder = adapter_folder
+        template = self._stored_template = read_chat_template(folder)
+        if adapter_files:
+            adapter_folder = self._as_folder(adapter_files)
+            self._stored_template = read_chat_template(adapter_folder) or template
+            if use_template and self._stored_template != template:
+                template, self.was_misread = self._stored_template, True
+            if (self.was_misread or has_new_tokens) and any(name in VOCABULARY_FILES for name, _ in adapter_files):
+                self._vocabulary_folder = adapter_folder
 
         # The vocabulary, and the tokens that begin and end a text.
         config = read_tokenizer_config(self._vocabulary_folder)
@@ -229,14 +222,24 @@ class ChatTokenizer(ModelTokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         return self._original.decode(tokens, skip_special_tokens=True).removesuffix(self._after_answer)
 
-    # ---- Export ----
+    # ---- New tokens, and export ----
+
+    def with_tokens(self, tokens: Mapping[str, str], languages: Sequence[str]) -> NewTokens:
+        if languages:
+            raise UserError("a decoder-only model has no language tags to add; for a new script, see --add-tokens")
+        vocabulary = ExtendedVocabulary(self._original, self._original.get_vocab())
+        vocabulary.add_tokens(tokens)
+        config = read_tokenizer_config(self._vocabulary_folder) | {"chat_template": self._stored_template}
+        config = _portable_tokenizer_config(config, self._vocabulary_folder)
+        files = extended_files(
+            vocabulary.tokenizer(), {key: value for key, value in config.items() if value is not None}
+        )
+        return NewTokens(tuple(files.items()), vocabulary.related)
 
     def write_files(self, folder: Path, direction: Direction) -> None:
         # The base model's sampling settings are left behind: translation is decoded greedily.
         write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_ids), "do_sample": False})
-        for name in _TOKENIZER_FILES:
-            if (self._vocabulary_folder / name).is_file():
-                shutil.copyfile(self._vocabulary_folder / name, folder / name)
+        write_tokenizer_files(folder, read_tokenizer_files(self._vocabulary_folder))
         config = optional_json_object(folder / "tokenizer_config.json")
         if not (self._vocabulary_folder / "tokenizer.json").is_file():  # transformers needs more packages to convert
             load_vocabulary(self._vocabulary_folder, config).save(str(folder / "tokenizer.json"))

@@ -1,8 +1,11 @@
 """The types of prompts and tokens, and what the tokenizers of decoders and encoder-decoders both offer."""
 
+import shutil
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,8 +34,33 @@ def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
     return [turn._asdict() for turn in as_turns(prompt)]
 
 
+# ---- A tokenizer's files, as an adapter may bring them ----
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+)
+TokenizerFiles = tuple[tuple[str, bytes], ...]  # each one's name and contents
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    return tuple((name, (folder / name).read_bytes()) for name in TOKENIZER_FILES if (folder / name).is_file())
+
+
+def write_tokenizer_files(folder: Path, files: TokenizerFiles) -> None:
+    for name, contents in files:
+        (folder / name).write_bytes(contents)
+
+
+class NewTokens(NamedTuple):
+    files: TokenizerFiles  # of the tokenizer that has them
+    related: dict[int, list[int]]  # for each new id, the ids from whose rows its own row starts
+
+
 class ModelTokenizer(ABC):
     folder: Path
+    stated_target: str | None = None  # the one language that the model was published to write
     stop_ids: set[int]
     known_ids: NDArray[np.int64]
     unknown_id: int | None
@@ -65,6 +93,22 @@ class ModelTokenizer(ABC):
     @abstractmethod
     def write_files(self, folder: Path, direction: Direction) -> None:
         """Write the tokenizer and generation_config.json into the export of a model trained for `direction`."""
+
+    @abstractmethod
+    def with_tokens(self, tokens: Mapping[str, str], languages: Sequence[str]) -> NewTokens:
+        """Add what the vocabulary lacks of these tokens, each with its file and line, and of these languages' tags."""
+
+    def _as_folder(self, files: TokenizerFiles) -> Path:
+        """Put an adapter's files into a folder that lasts as long as this tokenizer."""
+        folder = Path(mkdtemp(prefix="adapter-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        write_tokenizer_files(folder, files)
+        return folder
+
+    @property
+    def target_side(self) -> "ModelTokenizer":
+        """The tokenizer of translations, which only in OPUS-MT is another."""
+        return self
 
     def answer_start(self, prompt: Tokens) -> int:
         """Return the position of an answer's first token."""

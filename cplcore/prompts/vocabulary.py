@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +99,17 @@ def _parse_piece(message: bytes) -> _Piece:
     piece = dict(_protobuf_fields(message))
     (score,) = struct.unpack("<f", piece.get(_SCORE, bytes(4)))
     return _Piece(piece[_TEXT].decode(), score, piece.get(_TYPE, _NORMAL))
+
+
+def with_more_pieces(model: bytes, pieces: Iterable[str], score: float) -> bytes:
+    """Return a SentencePiece model with more pieces. In a protocol buffer, a list's entries may follow at the end."""
+
+    def field(number: int, contents: bytes) -> bytes:
+        sevens = [len(contents) >> shift & 0x7F for shift in range(0, len(contents).bit_length(), 7)]
+        return bytes([number << 3 | 2, *(seven | 0x80 for seven in sevens[:-1]), sevens[-1]]) + contents
+
+    scored = struct.pack("<Bf", _SCORE << 3 | 5, score)
+    return model + b"".join(field(_PIECE, field(_TEXT, piece.encode()) + scored) for piece in pieces)
 
 
 def _tokenizer_model(pieces: list[_Piece], trainer: dict[int, Any], unknown_id: int) -> Any:

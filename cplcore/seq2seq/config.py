@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cplcore.model.config import NetworkConfig
 from cplcore.model.families.keys import require_values
+from cplcore.runtime.errors import UserError
 
 SIDES = "encoder", "decoder"
 _Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -89,8 +90,16 @@ class EncoderDecoderConfig(NetworkConfig):
         return "cpl" if self.mega or self.decoder.windows else "transformers"
 
     def exported(self, raw: dict[str, Any]) -> dict[str, Any]:
+        if self.own_source_embedding and raw.get("share_encoder_decoder_embeddings", True):
+            raise UserError(
+                "this adapter has one embedding for the encoder and another for the decoder, which a checkpoint of "
+                f"{raw['model_type']} cannot hold; keep using it as an adapter"
+            )
+        config = super().exported(raw) | (
+            {"decoder_vocab_size": self.vocab_size} if "decoder_vocab_size" in raw else {}
+        )
         # T5's config tells by the tie whether the logits are scaled.
-        return super().exported(raw) | ({"scale_decoder_outputs": self.logit_scale != 1} if self.like_t5 else {})
+        return config | ({"scale_decoder_outputs": self.logit_scale != 1} if self.like_t5 else {})
 
     @classmethod
     def read(cls, folder: Path) -> Self:

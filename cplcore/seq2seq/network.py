@@ -5,6 +5,7 @@ The attribute names that lead to a parameter are keys in users' checkpoints, so 
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,23 @@ class EncoderDecoder(Network):
     def head_bias(self) -> Tensor | None:
         return None if self.logits_bias is None else self.logits_bias[0].to(self.head.dtype)
 
+    def table_names(self) -> dict[str, str]:
+        names = {side: name.removesuffix(".weight") for side, name in embedding_names(self.config).items()}
+        shared = {} if self.config.own_source_embedding else {names["shared"]: "embedding"}
+        return shared | {names["encoder"]: "source_embedding", names["decoder"]: "embedding", "lm_head": "untied_head"}
+
+    def set_tables(self, tables: dict[str, nn.Parameter | None]) -> None:
+        super().set_tables(tables)
+        self.config = replace(self.config, own_source_embedding=self.source_embedding is not None)
+        if self.logits_bias is not None:
+            self.logits_bias = F.pad(self.logits_bias, (0, len(self.head) - self.logits_bias.shape[1]))
+
+    def aliases(self) -> dict[str, Tensor]:
+        """Except in T5, an untied head also unties the encoder's and the decoder's embedding from the shared one."""
+        if self.untied_head is None or self.source_embedding is not None or self.config.like_t5:
+            return {}
+        return {embedding_names(self.config)[side]: self.embedding for side in SIDES}
+
     @property
     def decoder_layers(self) -> list[Any]:
         return list(self.layers)[self.config.encoder.layers :]
@@ -125,14 +143,17 @@ class EncoderDecoder(Network):
 
     def _run_stack(self, side: str, rows: StackInputs, encoded: Tensor | None, caches: Sequence[Tensor]) -> Tensor:
         if side == "encoder":
-            embedding = self.embedding if self.source_embedding is None else self.source_embedding
-            stack, layers = self.encoder_ends, list(self.layers)[: self.config.encoder.layers]
+            table, stack, layers = (
+                "source_embedding",
+                self.encoder_ends,
+                list(self.layers)[: self.config.encoder.layers],
+            )
         else:
-            embedding, stack, layers = self.embedding, self.decoder_ends, self.decoder_layers
+            table, stack, layers = "embedding", self.decoder_ends, self.decoder_layers
         rates = self.config.inner_dropout if self.dropout else InnerDropout()
         blocks = stack.add_relative_bias(rows.self_attention)
         inputs = LayerInputs(self.kernels, self.dropout, rates, blocks, rows.cross_attention, encoded, rows.new_slots)
-        x = stack.add_positions(F.embedding(rows.tokens, embedding) * self.config.embedding_scale, rows.positions)
+        x = stack.add_positions(self.embed(rows.tokens, table) * self.config.embedding_scale, rows.positions)
         x = F.dropout(stack.first_norm(x), self.dropout)
         for index, layer in enumerate(layers):
             if self.activation_checkpointing and torch.is_grad_enabled():

@@ -4,11 +4,10 @@
     user        the parts of the encoder's input: the source and its context, which a separator joins
     assistant   earlier translations, with which the decoder's prefix ends
 
-MADLAD-400's one tag is part of the text, and counts only at its start.
+The one tag of MADLAD-400 and of OPUS-MT is part of the text, and counts only at its start.
 """
 
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -16,23 +15,45 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from tokenizers.processors import TemplateProcessing
 
 from cplcore.corpus.corpus import Corpus, Sentence
 from cplcore.corpus.languages import TAG_FORM, TARGET_TAG_FORM, name_or_code, same_language
 from cplcore.method import Condition
 from cplcore.model.adapter import AdapterMetadata
+from cplcore.prompts.new_tokens import ExtendedVocabulary, extended_files
 from cplcore.prompts.prompt_file import Wording
 from cplcore.prompts.prompter import NO_DIRECTION, Prompter, as_code
-from cplcore.prompts.tokens import ModelTokenizer, Prompt, Tokens, Turn, as_turns
+from cplcore.prompts.tokens import (
+    ModelTokenizer,
+    NewTokens,
+    Prompt,
+    TokenizerFiles,
+    Tokens,
+    Turn,
+    as_turns,
+    read_tokenizer_files,
+    write_tokenizer_files,
+)
 from cplcore.prompts.vocabulary import named_tokens
 from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import digest, file_digest, write_json
 from cplcore.runtime.text import optional_json_object, read_json_object
 from cplcore.seq2seq.config import EncoderDecoderConfig
-from cplcore.seq2seq.vocabulary import CONTROL_FORM, PIECE_FILES, find_tag, hide_control_tokens, read_vocabulary
+from cplcore.seq2seq.vocabulary import (
+    CONTROL_FORM,
+    PIECE_FILES,
+    Vocabulary,
+    find_tag,
+    hide_control_tokens,
+    read_vocabulary,
+    related_tags,
+    tag_like,
+)
 from cplcore.settings import ConditionSettings, Direction, PromptSettings
 
-_TOKENIZER_FILES = *PIECE_FILES, "vocab.json", "added_tokens.json", "tokenizer_config.json", "special_tokens_map.json"
+_VOCABULARY_FILES = *PIECE_FILES, "source.spm", "target.spm", "vocab.json"
+_TAG_ADDING_CLASSES = "MBart", "MBart50", "M2M100", "Nllb"
 _DEFAULT_CLASSES = {"mbart": "MBart", "m2m_100": "M2M100"}
 _Part = str | int  # a text, or the id of a control token
 
@@ -50,16 +71,19 @@ def split_prompt(prompt: Tokens) -> tuple[Tokens, Tokens]:
 
 
 class Seq2SeqTokenizer(ModelTokenizer):
-    def __init__(self, folder: Path, model_config: EncoderDecoderConfig) -> None:
+    def __init__(self, folder: Path, model_config: EncoderDecoderConfig, adapter_files: TokenizerFiles = ()) -> None:
+        """`adapter_files` are those of an adapter with new tokens."""
         self.folder, self.model_config = folder, model_config
+        has_vocabulary = any(name in _VOCABULARY_FILES for name, _ in adapter_files)
+        self._vocabulary_folder = self._as_folder(adapter_files) if has_vocabulary else folder
         raw = read_json_object(folder / "config.json")
-        stated = optional_json_object(folder / "tokenizer_config.json")
-        config = optional_json_object(folder / "special_tokens_map.json") | stated
+        stated = optional_json_object(self._vocabulary_folder / "tokenizer_config.json")
+        config = self._config = optional_json_object(self._vocabulary_folder / "special_tokens_map.json") | stated
         default_class = _DEFAULT_CLASSES.get(raw["model_type"], "")
         full_name = config.get("tokenizer_class") or raw.get("tokenizer_class") or default_class
         self._class_name = str(full_name).partition("Tokenizer")[0]
-        self._has_tokenizer_json = (folder / "tokenizer.json").is_file()
-        self._original, self._ids, self._added, self._restored_bytes = read_vocabulary(folder, config, self._class_name)
+        self._has_tokenizer_json = (self._vocabulary_folder / "tokenizer.json").is_file()
+        self._original, self._ids, self._added, self._restored_bytes = self._read_vocabulary()
         self._pieces = {token_id: piece for piece, token_id in self._ids.items()}
         self.known_ids = np.unique(list(self._pieces))
 
@@ -70,14 +94,16 @@ class Seq2SeqTokenizer(ModelTokenizer):
         self._eos_id, self.unknown_id = self._ids[named["eos_token"]], self._ids[named["unk_token"]]
         self.stop_ids = {self._eos_id}
 
-        # How the model is told the direction: by a tag for each language, by MADLAD-400's target tag, or in T5's words.
+        # How the model is told the direction: by a tag for each language, by one for the target, or in T5's words.
         is_t5 = model_config.like_t5
         self.tags = () if is_t5 else tuple(sorted(filter(TAG_FORM.fullmatch, self._ids)))
-        self.target_tags = tuple(sorted(filter(TARGET_TAG_FORM.fullmatch, self._ids))) if is_t5 else ()
+        self.target_tags = tuple(sorted(filter(TARGET_TAG_FORM.fullmatch, self._ids))) if not self.tags else ()
         if default_class and not self.tags:
             raise UserError(f"{folder}: the tokenizer's files name no language tags")
         # A model that cannot be told has only the direction that it was made for.
-        self.only_direction = Direction() if self.tags or is_t5 else AdapterMetadata.read(folder).direction
+        self.only_direction = (
+            Direction() if self.tags or self.target_tags or is_t5 else AdapterMetadata.read(folder).direction
+        )
         self._starts_with_tag = self._class_name == "MBart"  # the target tag replaces the decoder's start token
         self._tag_follows_source = self._starts_with_tag or bool(config.get("legacy_behaviour"))
         self.forced_tokens = 1 if self.tags and not self._starts_with_tag else 0
@@ -96,9 +122,12 @@ class Seq2SeqTokenizer(ModelTokenizer):
         self._clean_up = bool(config.get("clean_up_tokenization_spaces"))  # ignored, but part of stored identities
         self._has_warned = False
 
+    def _read_vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self._vocabulary_folder, self._config, self._class_name)
+
     @cached_property
     def identity(self) -> str:
-        files = [file_digest(path) for name in (*PIECE_FILES, "vocab.json") if (path := self.folder / name).is_file()]
+        files = [file_digest(path) for name in _VOCABULARY_FILES if (path := self._vocabulary_folder / name).is_file()]
         controls = {piece: self._ids.get(piece) for piece in sorted(self._controls)}
         layout = self._starts_with_tag, self._tag_follows_source, self._start_id, self._eos_id, self.separator
         parts = [files, controls, layout, self._clean_up]
@@ -106,12 +135,12 @@ class Seq2SeqTokenizer(ModelTokenizer):
 
     # ---- Encoding and decoding ----
 
-    def _encode(self, texts: Sequence[str]) -> list[Tokens]:
+    def _encode(self, texts: Sequence[str], side: ModelTokenizer) -> list[Tokens]:
         """Tokenise texts, and warn of the first character that the vocabulary lacks."""
-        encoded = self.encode_texts(texts)
+        encoded = side.encode_texts(texts)
         for text, tokens in zip(texts, encoded, strict=True):
             if not self._has_warned and self.unknown_id in tokens:
-                start, end = self.spans(text)[tokens.tolist().index(self.unknown_id)]
+                start, end = side.spans(text)[tokens.tolist().index(self.unknown_id)]
                 log.warning(
                     "the model reads what its vocabulary lacks as <unk>, such as %r in %r", text[start:end], text[:60]
                 )
@@ -142,7 +171,7 @@ class Seq2SeqTokenizer(ModelTokenizer):
         return source, [*start, *translations]
 
     def leading_tag(self, text: str) -> str | None:
-        """Return the target tag of MADLAD-400 with which a text begins, if it has one."""
+        """Return the target tag with which a text begins, if it has one."""
         match = TARGET_TAG_FORM.match(text)
         return match[0] if match and match[0] in self.target_tags else None
 
@@ -154,18 +183,25 @@ class Seq2SeqTokenizer(ModelTokenizer):
 
     def encode_prompts(self, prompts: Sequence[Prompt]) -> list[Tokens]:
         layouts = list(map(self._lay_out, prompts))
-        parts = (part for source, prefix in layouts for part in source + prefix)
-        texts = list(dict.fromkeys(part for part in parts if isinstance(part, str)))
-        tokens: dict[_Part, Tokens] = dict(zip(texts, self._encode(texts), strict=True))
-        encoded = []
-        for layout in layouts:
-            source, prefix = ([token for part in side for token in tokens.get(part, [part])] for side in layout)
-            encoded.append(np.array([-len(source), *source, *prefix], np.int32))
-        return encoded
+
+        def encode(sequences: list[list[_Part]], side: ModelTokenizer) -> list[list[int]]:
+            texts = list(dict.fromkeys(part for parts in sequences for part in parts if isinstance(part, str)))
+            tokens: dict[_Part, Any] = dict(zip(texts, self._encode(texts, side), strict=True))
+            return [[token for part in parts for token in tokens.get(part, [part])] for parts in sequences]
+
+        sources = encode([source for source, _ in layouts], self)
+        prefixes = encode([prefix for _, prefix in layouts], self.target_side)
+        return [
+            np.array([-len(source), *source, *prefix], np.int32)
+            for source, prefix in zip(sources, prefixes, strict=True)
+        ]
 
     def encode_answers(self, texts: Sequence[str], cut_off: bool = False) -> list[Tokens]:
         eos = np.int32(self._eos_id)
-        return [tokens if cut_off and len(tokens) else np.append(tokens, eos) for tokens in self._encode(texts)]
+        return [
+            tokens if cut_off and len(tokens) else np.append(tokens, eos)
+            for tokens in self._encode(texts, self.target_side)
+        ]
 
     def encode_documents(self, texts: Sequence[str]) -> list[Tokens]:
         raise UserError("an encoder-decoder needs a source to read, so it cannot learn plain text by --objective lm")
@@ -182,12 +218,47 @@ class Seq2SeqTokenizer(ModelTokenizer):
         spaced = () if self._has_tokenizer_json else self._added
         return self._original.decoder.decode([f"▁{piece}" if piece in spaced else piece for piece in pieces])
 
+    # ---- New tokens ----
+
+    def _add_languages(self, vocabulary: ExtendedVocabulary, languages: Sequence[str]) -> None:
+        """Add the tag of each `LANGUAGE` or `LANGUAGE=RELATED`."""
+        tags = self.tags or self.target_tags
+        if languages and not tags:
+            raise UserError("this model has no language tags to add to; for a new script, see --add-tokens")
+        for language in languages:
+            spelling, _, relative = language.partition("=")
+            if (tag := tag_like(spelling, tags)) not in vocabulary.ids:
+                related = [find_tag(relative, tags)] if relative else related_tags(spelling, tags)
+                vocabulary.add_control(tag, related)
+                start = related[0] if len(related) == 1 else f"the mean of {len(related)} tags"
+                log.info("the new tag %s starts from %s", tag, start)
+
+    def with_tokens(self, tokens: Mapping[str, str], languages: Sequence[str]) -> NewTokens:
+        in_pieces = set(self.target_tags) if self._has_tokenizer_json else set()  # where they keep their word mark
+        vocabulary = ExtendedVocabulary(self._original, self._ids, self._controls - in_pieces)
+        self._add_languages(vocabulary, languages)
+        vocabulary.add_tokens(tokens)
+        tokenizer, eos = vocabulary.tokenizer(), self._pieces[self._eos_id]
+        if not self._has_tokenizer_json:
+            tokenizer.post_processor = TemplateProcessing(["$A", eos], special_tokens=[(eos, self._eos_id)])
+        # M2M-100's class in transformers has a fixed list of languages, and reads no tokenizer.json.
+        class_name = (
+            "PreTrainedTokenizerFast"
+            if self._class_name in ("", "M2M100", "PreTrained")
+            else f"{self._class_name}Tokenizer"
+        )
+        config = {"eos_token": eos, "unk_token": "<unk>"} | self._config
+        config |= {"tokenizer_class": class_name, "model_input_names": ["input_ids", "attention_mask"]}
+        return NewTokens(tuple(extended_files(tokenizer, config).items()), vocabulary.related)
+
     # ---- Export ----
 
     def as_text(self, prompt: Prompt) -> str:
-        """Return the text from which transformers' tokenizer makes the source, adding the end token and any tag."""
+        """Return the text from which transformers' tokenizer makes the source, with the end token and any tag."""
         turns = as_turns(prompt)
-        system = [turn.content for turn in turns if turn.role == "system" and not self.tags]
+        system = [turn.content for turn in turns if turn.role == "system"]
+        if self.tags:
+            system = [] if self._class_name in _TAG_ADDING_CLASSES else system[0].split()[:1]
         return " ".join([*system, self.separator.join(turn.content for turn in turns if turn.role == "user")])
 
     def spell_out(self, prompt: Prompt) -> list[str]:
@@ -206,9 +277,7 @@ class Seq2SeqTokenizer(ModelTokenizer):
         return config | ({tag_key: tag} if self.tags and tag is not None else {})
 
     def write_files(self, folder: Path, direction: Direction) -> None:
-        for name in _TOKENIZER_FILES:
-            if (self.folder / name).is_file():
-                shutil.copyfile(self.folder / name, folder / name)
+        write_tokenizer_files(folder, read_tokenizer_files(self._vocabulary_folder))
         if self._restored_bytes:
             self._original.save(str(folder / "tokenizer.json"))
         # transformers 4.57 gives wrong ids to the tags that NLLB's files do not list.
@@ -239,7 +308,7 @@ class Seq2SeqPrompter(Prompter):
         return " ".join(find_tag(str(language), self.tokenizer.tags) for language in direction)
 
     def _task_prefix(self, stated: Direction) -> str:
-        """Return what a model of T5's family reads before the source."""
+        """Return what a model of T5's family, or one with target tags, reads before the source."""
         if tags := self.tokenizer.target_tags:
             return find_tag(str(self.direction(stated).tgt_lang), tags)
         return _T5_PREFIX.format(**self.language_names(stated))
@@ -295,7 +364,7 @@ class Seq2SeqPrompter(Prompter):
         if self.wording is not _BARE_WORDING:
             return self.with_direction(super().prompt(sentence, condition, variant), sentence.direction)
         turns = self._turns_in_context(sentence) if condition == "ctx" else [Turn("user", sentence.src)]
-        if not self._is_t5:
+        if not (self._is_t5 or self.tokenizer.target_tags):
             return self.with_direction(sentence.src if len(turns) == 1 else tuple(turns), sentence.direction)
         prefix = self._task_prefix(sentence.direction)
         return f"{prefix} {sentence.src}" if len(turns) == 1 else (Turn("system", prefix), *turns)
@@ -317,9 +386,9 @@ class Seq2SeqPrompter(Prompter):
         """Return the earlier translations, cut to leave half of the decoder's positions, or more for a long `ref`."""
         preceding = islice(sentence.preceding(), self.settings.target_before)
         context = self._last_tokens(segment.ref for segment in preceding if segment.ref)
-        reference_length = len(self.tokenizer.spans(sentence.ref or ""))
+        reference_length = len(self.tokenizer.target_side.spans(sentence.ref or ""))
         budget = min(self._max_positions // 2, self._max_positions - reference_length - _TARGET_OVERHEAD)
-        if (kept := self.tokenizer.tail(context, max(0, budget))) != context:
+        if (kept := self.tokenizer.target_side.tail(context, max(0, budget))) != context:
             self._warn_of_shortening(sentence)
         return kept.strip()
 

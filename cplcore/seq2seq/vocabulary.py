@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import lru_cache
 from pathlib import Path
@@ -93,7 +94,7 @@ def _nearest_tags(spelling: str, tags: Collection[str]) -> list[str]:
 @lru_cache(maxsize=4096)
 def find_tag(spelling: str, tags: tuple[str, ...]) -> str:
     """Return the model's tag for a language in any spelling. Refuse a language that it has no tag for."""
-    for tag in (spelling, f"__{spelling}__", f"<2{spelling}>"):
+    for tag in (spelling, f"__{spelling}__", f"<2{spelling}>", f">>{spelling}<<"):
         if tag in tags:
             return tag
     wanted = require_language(spelling)
@@ -116,7 +117,42 @@ def find_tag(spelling: str, tags: tuple[str, ...]) -> str:
         return same_language[0]
     suggestions = _nearest_tags(spelling, languages)
     nearest = ", ".join(f"{tag} ({name_or_code(_MISNAMED.get(tag, tag))})" for tag in suggestions)
-    raise UserError(f"the model has no tag for {name_or_code(spelling)} ({spelling}); the nearest are {nearest}")
+    raise UserError(
+        f"the model has no tag for {name_or_code(spelling)} ({spelling}); the nearest are {nearest}. "
+        "To teach it a new language, train with --add-language"
+    )
+
+
+def tag_like(spelling: str, tags: tuple[str, ...]) -> str:
+    """Return the model's tag for a language, or else a new one in the same form. Such a tag itself stays as it is."""
+    language = require_language(spelling)
+    code, script = exact_code(language), _script(spelling)
+    long_code = language.to_alpha3() if len(code) == 2 else code
+    unusual_script = "" if name_or_code(f"__{code}__") == name_or_code(spelling) else f"_{script}"
+    forms = {
+        "__.+__": new_tag(spelling),
+        "<2.+>": f"<2{code}{unusual_script}>",
+        ">>.+<<": f">>{long_code}{unusual_script}<<",
+        "[a-z]{3}_[A-Z][a-z]{3}": f"{long_code}_{script}",
+        "[a-z]{2,3}_[A-Z]{2}": f"{code}_{language.territory or 'XX'}",
+    }
+    form = next(form for form in forms if re.fullmatch(form, tags[0]))
+    if re.fullmatch(form, spelling):
+        return spelling
+    with suppress(UserError):
+        return find_tag(spelling, tags)
+    return forms[form]
+
+
+def related_tags(spelling: str, tags: tuple[str, ...]) -> list[str]:
+    """Return the tag that a new language's readers most likely understand, or else all those of its script."""
+    known = [tag for tag in tags if find_language(tag)]
+    same_script = [tag for tag in known if _script(tag) == _script(spelling)] or known
+    # English is the fallback of many languages that it has nothing in common with.
+    candidates = [tag for tag in same_script if language_code(tag) != "en"]
+    distances = {tag: tag_distance(language_code(spelling), language_code(tag)) for tag in candidates}
+    nearest = sorted(distances, key=distances.__getitem__)[:1]
+    return nearest if nearest and distances[nearest[0]] < _UNRELATED else same_script
 
 
 # ---- Pieces and their ids ----

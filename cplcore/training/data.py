@@ -149,7 +149,9 @@ class _Reader:
         rows = _rows(source)
         for direction, completions in by_direction.items():
             in_source, in_target = (f" in {language}" if language else "" for language in direction)
-            self._require_in_vocabulary(f"{rows}, the targets{in_target}", [answer for _, answer in completions])
+            self._require_in_vocabulary(
+                f"{rows}, the targets{in_target}", [answer for _, answer in completions], are_targets=True
+            )
             last_turns = [as_messages(prompt)[-1]["content"] for prompt, _ in completions]
             self._require_in_vocabulary(f"{rows}, the prompts{in_source}", last_turns)
 
@@ -249,15 +251,17 @@ class _Reader:
                 summary.update(repr(item).encode())
             self.ranks.require_same([(self.flag, summary.hexdigest())])
 
-    def _require_in_vocabulary(self, name: str, texts: Sequence[str]) -> None:
+    def _require_in_vocabulary(self, name: str, texts: Sequence[str], are_targets: bool = False) -> None:
+        tokenizer = self.prompter.tokenizer.target_side if are_targets else self.prompter.tokenizer
         sample = texts[:: 1 + len(texts) // _TEXTS_TO_CHECK]
-        unknown = self.ranks.on_main(lambda: "".join(self.prompter.tokenizer.unknown_characters(sample).split()))
+        unknown = self.ranks.on_main(lambda: "".join(tokenizer.unknown_characters(sample).split()))
         share = len(unknown) / max(1, len("".join("".join(sample).split())))
         if share > _MAX_UNKNOWN_SHARE:
             commonest = " ".join(character for character, _ in Counter(unknown).most_common(5))
             raise UserError(
                 f"{name}: the model's vocabulary lacks {share:.0%} of their characters, such as {commonest}, "
-                "and would learn <unk> in their place; choose a model that has this script"
+                "and would learn <unk> in their place. Choose a model that has this script, or list the characters "
+                "in a file, one a line, for --add-tokens"
             )
 
 

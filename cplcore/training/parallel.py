@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cplcore.model.lora import lora_modules
+from cplcore.model.lora import adapter_parameters
 from cplcore.model.network import PackedPass
 from cplcore.runtime.ranks import Ranks
 
@@ -16,7 +16,7 @@ class Replicated:
 
     def __init__(self, packed_pass: PackedPass, ranks: Ranks, statistics_size: int) -> None:
         self.packed_pass, self.ranks = packed_pass, ranks
-        self.parameters = [weight for lora in lora_modules(packed_pass.network) for weight in (lora.a, lora.b)]
+        self.parameters = adapter_parameters(packed_pass.network)
         sizes = [weight.numel() for weight in self.parameters]
         self._buffer = torch.zeros(sum(sizes) + statistics_size, device=ranks.device)
         *gradients, self._statistics = self._buffer.split([*sizes, statistics_size])

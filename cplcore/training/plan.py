@@ -1,28 +1,24 @@
-"""Planning a run: the defaults of its settings, the steps that follow from its data, and what --dry-run prints."""
+"""Planning a run: the defaults of its settings, and the steps that follow from its data."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
-
-import torch
-from tabulate import tabulate
 
 from cplcore.defaults import GRPO_BATCH_SIZE, paper_batch_size, training_defaults
 from cplcore.method import LOSSES
-from cplcore.model.backends import planned_kernels
-from cplcore.model.costs import MAX_MICRO_BATCH_TOKENS, default_budget, footprint
-from cplcore.model.lora import LoraSpec, adaptable, inject_lora, short_name
+from cplcore.model.lora import LoraSpec, adaptable, short_name
 from cplcore.model.model import Model
-from cplcore.model.packing import packed_tokens, unpacked_tokens
-from cplcore.runtime.devices import dtype_name, pick_device, pick_dtype
 from cplcore.runtime.errors import UserError, did_you_mean, flag, log
-from cplcore.settings import KernelSettings, TrainSettings
+from cplcore.settings import TrainSettings
 from cplcore.training.data import TrainingData, load_groups, mix_groups
 from cplcore.training.examples import Group, count_examples
 from cplcore.training.rollouts import Rollouts, expected_groups
-from cplcore.training.schedule import Plan, endless_steps, passes_by_rank, steps_per_epoch
+from cplcore.training.schedule import Plan, steps_per_epoch
+
+_LONGEST_SENTENCES = 64  # in GRPO, the largest group of samples is looked for among these
 
 
 def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
@@ -31,6 +27,8 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
         log.warning("%s has attention_dropout %s; it is trained without", model.checkpoint.name, rate)
     if settings.dropout and not model.config.has_dropout:
         raise UserError(f"--dropout is for encoder-decoders, and {model.checkpoint.name} is none; see --lora-dropout")
+    if model.is_quantized and not settings.lora_rank:
+        raise UserError("--quantize nf4 freezes the weights that --lora-rank 0 would train; leave out one of them")
     changes: dict[str, Any] = {
         "lora_targets": _resolve_lora_targets(settings.lora_targets, model),
         "max_length": min(settings.max_length, model.config.max_positions),
@@ -43,6 +41,8 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
         changes["warmup"] = 0.1 if settings.on_pairs else 0.03
     settings = settings.model_copy(update=changes).with_defaults({"nll": LOSSES[settings.loss].default_nll})
     if adapter := model.adapter:
+        if frozen := adapter.saved.whole:
+            log.info("the adapter's %d whole weights, such as %s, are kept as they are", len(frozen), min(frozen))
         fixed = {"lora_rank": adapter.spec.rank, "lora_alpha": float(adapter.spec.alpha)}
         dropout = 0.0 if settings.is_online else float(adapter.spec.dropout)
         settings = settings.with_defaults(fixed | {"lora_dropout": dropout})
@@ -109,70 +109,9 @@ def _defaults_for_data(model: Model, settings: TrainSettings, groups: list[Group
     return {name: value for name, value in defaults.items() if name not in given}
 
 
-# ---- --dry-run ----
-
-_MAX_SIMULATED_STEPS = 1000  # a longer run is judged by these
-
-
-def describe_plan(
-    plan: Plan, model: Model, running: KernelSettings, world_sizes: list[int] | None, settings: TrainSettings
-) -> str:
-    """Return a table of tokens and memory. No weight is read, and the device that `running` names need not be here."""
-    device = torch.device("cuda") if running.device == "cuda" else pick_device(running.device)
-    has_device = device.type == "cpu" or torch.cuda.is_available()
-    network, dtype = model.checkpoint.empty_network(), pick_dtype(running.dtype, device)
-    network.kernels = planned_kernels(running.backend, device, bool(running.compile))
-    network.activation_checkpointing = settings.activation_checkpointing
-    inject_lora(network, lora_spec(model, settings) if settings.lora_rank else None)
-
-    simulated = min(plan.steps, _MAX_SIMULATED_STEPS)
-    steps = list(islice(endless_steps(plan.groups, plan.batch_size, settings.seed), simulated))
+def needed_tokens(plan: Plan, settings: TrainSettings) -> int:
+    """Return the tokens that a pass must have room for: --micro-batch-tokens, or the largest sentence's examples."""
+    groups = plan.groups + plan.validation
     if settings.is_online:
-        steps = [expected_groups(step, settings.samples) for step in steps]
-    scale, about = plan.steps / simulated, "about " if plan.steps > simulated else ""
-    unpacked = sum(
-        unpacked_tokens(group.completions[index] for example in group.examples for index in example.indices)
-        for group in chain.from_iterable(steps)
-    )
-    columns, groups = [], list(chain(*steps)) if settings.is_online else plan.groups
-    for ranks in world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1]):
-        memory = footprint(network, dtype, device, ranks, settings.lora_dropout)
-        budget = settings.micro_batch_tokens or (
-            default_budget(memory, device) if has_device else MAX_MICRO_BATCH_TOKENS
-        )
-        batches = (batch for step in steps for share in passes_by_rank(step, ranks, budget) for batch in share)
-        passes = [packed_tokens(chain.from_iterable(group.completions for group in batch)) for batch in batches]
-        sizes = {
-            "weights": memory.weights,
-            "gradients and optimizer": memory.state,
-            "working space": memory.working,
-            "the largest pass": max(passes) * memory.bytes_per_token,
-            "a rank in all": memory.at(max(passes)),
-            "the same at a sentence a pass": memory.at(max(group.tokens for group in groups)),
-        }
-        column = {
-            "Ranks": str(ranks),
-            "Packed tokens": f"{about}{round(sum(passes) * scale):,}",
-            "Saved by sharing": f"{1 - sum(passes) / unpacked:.0%} ({unpacked / sum(passes):.2f}x)",
-            "Tokens in the largest pass": f"{max(passes):,}",
-        }
-        columns.append(column | {f"GB, {name}": f"{size / 1e9:.2f}" for name, size in sizes.items()})
-
-    header, *rows = ([name, *(column[name] for column in columns)] for name in columns[0])
-    lines = [
-        f"{plan.steps:,} steps over {count_examples(plan.groups):,} {settings.noun}, {plan.batch_size:,} a step.",
-        f"With each sequence on its own, they would feed the model {about}{round(unpacked * scale):,} tokens.",
-        "",
-        tabulate(rows, header, disable_numparse=True, colalign=["left", *["right"] * len(columns)]),
-        "",
-        f"Memory is an estimate, for {dtype_name(dtype)} on a {'GPU' if device.type == 'cuda' else 'CPU'}.",
-    ]
-    if settings.is_online:
-        lines.append(
-            "Outputs count as long as the references, or else the sources. The KV cache and the metric are extra."
-        )
-    if not (has_device or settings.micro_batch_tokens):
-        lines.append("On a GPU with less, the passes shrink to fit, as far as the last row.")
-    elif device.type == "cpu" and running.device == "auto":
-        lines.append("Add --device cuda to plan for GPUs.")
-    return "\n".join(lines)
+        groups = expected_groups(heapq.nlargest(_LONGEST_SENTENCES, groups, attrgetter("tokens")), settings.samples)
+    return max(settings.micro_batch_tokens or 0, *(group.tokens for group in groups))

@@ -43,6 +43,7 @@ class TrainedWeights:
         self.model, self.network, self.settings, self.out = model, trainer.network, trainer.settings, out
         base = model.open_weights().fingerprint if self.settings.lora_rank else None
         self.metadata = AdapterMetadata.from_json(prompting_to_record(model, plan.directions, wrote_prompts), base)
+        self.metadata = self.metadata._replace(quantize="nf4" if model.is_quantized else None)
         self._best: Adapter | None = None
         self._context_probes = _context_probes(model, self.settings, sources, plan, wrote_prompts)
 
@@ -89,9 +90,9 @@ class TrainedWeights:
                 write_checkpoint(folder, self.network, self.model.tokenizer, torch.float32, ranks, self.metadata)
 
     def _copy_adapter(self) -> Adapter:
-        base, spec = self.model.checkpoint, lora_spec(self.model, self.settings)
-        chat_files = self.model.adapter.chat_files if self.model.adapter else ()
-        return copy_adapter(self.network, spec, base.name, base.revision, self.metadata, chat_files)
+        model, spec = self.model, lora_spec(self.model, self.settings)
+        base = model.checkpoint.name, model.checkpoint.revision
+        return copy_adapter(self.network, spec, *base, self.metadata, model.tokenizer_files, model.adapter)
 
     def _check_context(self) -> None:
         """Note in the metadata whether the current weights can use context."""

@@ -20,6 +20,7 @@ from cplcore.model.model import Model
 from cplcore.model.network import PackedPass
 from cplcore.runtime.devices import dtype_name
 from cplcore.runtime.errors import UserError, flag, log, out_of_memory_advice, require_extra
+from cplcore.runtime.files import file_digest
 from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
 from cplcore.runtime.run_folder import TRAINING_OUTPUTS, RunFolder, read_run_record
@@ -30,7 +31,7 @@ from cplcore.training.examples import count_examples
 from cplcore.training.logs import wandb_record, wandb_run
 from cplcore.training.loop import train_loop
 from cplcore.training.parallel import DataParallel, Replicated, Sharded
-from cplcore.training.plan import lora_spec, make_plan, with_run_defaults
+from cplcore.training.plan import lora_spec, make_plan, needed_tokens, with_run_defaults
 from cplcore.training.results import TrainedWeights
 from cplcore.training.rollouts import Rollouts
 from cplcore.training.schedule import Plan
@@ -38,7 +39,7 @@ from cplcore.training.trainer import Trainer, all_reduce_length
 from cplcore.training.validation import TranslatedValidation, translated_validation, validate_step
 
 # These may be moved or renamed between the parts of a run: it is their contents that are compared.
-_COMPARED_BY_CONTENTS = {"model", "adapter", "termbase"}
+_COMPARED_BY_CONTENTS = {"model", "adapter", "termbase", "add_tokens"}
 _INPUT_LABELS = {
     "identity": "--model (its config, weights, tokenizer or template)",
     "weights": "--model (its weights)",
@@ -70,50 +71,57 @@ def run_training(
     held_out = None if valid_data is None else as_training_data(valid_data)
     _require_possible(settings, model.ranks, folder, custom_loss)
 
-    settings = _with_previous_defaults(settings, model, folder)
-    translated = translated_validation(model, held_out if valid_corpus is None else valid_corpus, valid_metric, given)
-    with stopwatch.loading():
-        rollouts = Rollouts(model, sources, reward or given.metric, given) if settings.is_online else None
-        plan = make_plan(model, sources, held_out, settings, rollouts)
-    settings = settings.model_copy(update=plan.chosen_defaults | {"batch_size": plan.batch_size})
-    run = _describe_run(model, plan, settings, translated, custom_loss, rollouts)
-    _claim_folder(folder, run, model, plan)
-    if finished := folder.on_main(finished_result):
-        log.info("%s is already finished", folder.path)
-        if finished.name == "model":
-            model.replace_checkpoint(finished)
-        else:
-            model.use_adapter(finished)
-        return []
-    wrote_prompts = any(is_corpus(source, settings, model.prompting.languages) for source in sources)
-    if chosen := plan.chosen_defaults | (model.chosen_window if wrote_prompts else {}):
-        log.info("for this model and %d %s, chose %s", count_examples(plan.groups), settings.noun, as_flags(chosen))
+    with model.with_new_tokens(settings.add_tokens, settings.add_language):
+        settings = _with_previous_defaults(settings, model, folder)
+        translated = translated_validation(
+            model, held_out if valid_corpus is None else valid_corpus, valid_metric, given
+        )
+        with stopwatch.loading():
+            rollouts = Rollouts(model, sources, reward or given.metric, given) if settings.is_online else None
+            plan = make_plan(model, sources, held_out, settings, rollouts)
+        settings = settings.model_copy(update=plan.chosen_defaults | {"batch_size": plan.batch_size})
+        run = _describe_run(model, plan, settings, translated, custom_loss, rollouts)
+        _claim_folder(folder, run, model, plan)
+        if finished := folder.on_main(finished_result):
+            log.info("%s is already finished", folder.path)
+            if finished.name == "model":
+                model.replace_checkpoint(finished)
+            else:
+                model.use_adapter(finished)
+            return []
+        wrote_prompts = any(is_corpus(source, settings, model.prompting.languages) for source in sources)
+        if chosen := plan.chosen_defaults | (model.chosen_window if wrote_prompts else {}):
+            log.info("for this model and %d %s, chose %s", count_examples(plan.groups), settings.noun, as_flags(chosen))
 
-    if rollouts:
-        rollouts.try_metric(plan)
-    kernels = model.check_kernels(not settings.lora_rank, settings.label_smoothing)
-    folder.save_record(**run, **kernels.record(folder.previous), **wandb_record(settings.wandb, folder.previous))
-    with wandb_run(settings.wandb, folder) as wandb, ExitStack() as cleanup:
-        too_large = "the model does not fit; use more GPUs with --lora-rank 0, or a smaller model"
-        with out_of_memory_advice(too_large), stopwatch.loading():
-            trainer = build_trainer(model, settings, custom_loss)
-            if rollouts:
-                rollouts.attach(trainer, plan)
-                cleanup.callback(rollouts.close)
-        lower = f"lower --micro-batch-tokens (now {trainer.token_budget}) or --max-length (now {settings.max_length})"
-        with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
-            if LOSSES[settings.loss].needs_reference:
-                trainer.reference = reference_logprobs(trainer, plan, model.sampled_key, folder.path)
-            weights = TrainedWeights(model, trainer, sources, plan, wrote_prompts, folder.path)
-            has_validation = plan.validation or translated
-            validate = partial(validate_step, trainer, plan, translated, weights) if has_validation else None
-            lines = train_loop(trainer, plan, folder.path, validate, weights.save_result, wandb, rollouts)
-    if rollouts:  # decoding may have had to go without its graphs
-        folder.save_record(run["settings"], **rollouts.generator.record())
-    return lines
+        if rollouts:
+            rollouts.try_metric(plan)
+        kernels = model.check_kernels(not settings.lora_rank, settings.label_smoothing)
+        folder.save_record(**run, **kernels.record(folder.previous), **wandb_record(settings.wandb, folder.previous))
+        with wandb_run(settings.wandb, folder) as wandb, ExitStack() as cleanup:
+            too_large = "the model does not fit; --dry-run --gpu-memory GB says which options would help"
+            with out_of_memory_advice(too_large), stopwatch.loading():
+                trainer = build_trainer(model, settings, custom_loss, needed_tokens(plan, settings))
+                if rollouts:
+                    rollouts.attach(trainer, plan)
+                    cleanup.callback(rollouts.close)
+            lower = (
+                f"lower --micro-batch-tokens (now {trainer.token_budget}) or --max-length (now {settings.max_length})"
+            )
+            with out_of_memory_advice(f"{lower}, or add --activation-checkpointing"):
+                if LOSSES[settings.loss].needs_reference:
+                    trainer.reference = reference_logprobs(trainer, plan, model.sampled_key, folder.path)
+                weights = TrainedWeights(model, trainer, sources, plan, wrote_prompts, folder.path)
+                has_validation = plan.validation or translated
+                validate = partial(validate_step, trainer, plan, translated, weights) if has_validation else None
+                lines = train_loop(trainer, plan, folder.path, validate, weights.save_result, wandb, rollouts)
+        if rollouts:  # decoding may have had to go without its graphs
+            folder.save_record(run["settings"], **rollouts.generator.record())
+        return lines
 
 
-def build_trainer(model: Model, settings: TrainSettings, custom_loss: PairLoss | None = None) -> Trainer:
+def build_trainer(
+    model: Model, settings: TrainSettings, custom_loss: PairLoss | None = None, pass_tokens: int = 0
+) -> Trainer:
     """Inject LoRA into the model's network, or for full fine-tuning build a sharded network in its place."""
     parallel: DataParallel
     if settings.lora_rank:
@@ -131,7 +139,7 @@ def build_trainer(model: Model, settings: TrainSettings, custom_loss: PairLoss |
         parallel = Sharded(PackedPass(network, settings.label_smoothing), model.ranks, model.dtype)
         checkpoint.load_into(network)
     network.activation_checkpointing = settings.activation_checkpointing
-    return Trainer(parallel, model.dtype, settings, custom_loss)
+    return Trainer(parallel, model.dtype, settings, custom_loss, pass_tokens)
 
 
 def _require_possible(settings: TrainSettings, ranks: Ranks, folder: RunFolder, custom_loss: PairLoss | None) -> None:
@@ -181,6 +189,8 @@ def _describe_run(
 ) -> dict[str, Any]:
     """Return what run.json is to say of this run. Refuse ranks that have read different inputs."""
     inputs = model.fingerprints | plan.fingerprints | (rollouts.fingerprints if rollouts else {})
+    if settings.add_tokens:  # first, since the model's identity and the data's tokens follow from it
+        inputs = {"add_tokens": file_digest(settings.add_tokens)} | inputs
     inputs |= {"identity": model.identity, "weights": model.open_weights().full_hash}
     if translated:
         inputs["valid_corpus"] = translated.fingerprint

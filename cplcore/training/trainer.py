@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -16,12 +17,12 @@ from torch import Tensor
 
 from cpl_kernels._common.backends import Backend
 from cplcore.method import KINDS, LOSSES, PairLogprobs, PairLoss, grpo_loss, step_weights
-from cplcore.model.costs import default_budget, footprint
+from cplcore.model.costs import fit_passes, footprint, gpu_capacity
 from cplcore.model.lora import adapter_cast_once, adapter_weights, lora_dropout
 from cplcore.model.network import Network, network_dropout
 from cplcore.model.tensors import full_tensor
 from cplcore.runtime.devices import DeviceEvent, peak_memory_bytes, peak_tflops, to_device
-from cplcore.runtime.errors import UserError
+from cplcore.runtime.errors import UserError, log
 from cplcore.settings import TrainSettings
 from cplcore.training.examples import Group, completion_key, concatenate_groups
 from cplcore.training.parallel import DataParallel
@@ -163,9 +164,15 @@ def all_reduce_length(world_size: int) -> int:
 
 class Trainer:
     def __init__(
-        self, parallel: DataParallel, dtype: torch.dtype, settings: TrainSettings, custom_loss: PairLoss | None
+        self,
+        parallel: DataParallel,
+        dtype: torch.dtype,
+        settings: TrainSettings,
+        custom_loss: PairLoss | None,
+        needed_tokens: int = 0,
     ) -> None:
-        self.parallel, self.settings = parallel, settings
+        """A pass must have room for `needed_tokens`."""
+        self.parallel, self.settings, self._needed_tokens = parallel, settings, needed_tokens
         self.packed_pass, self.network = parallel.packed_pass, parallel.packed_pass.network
         self.ranks, self.device = parallel.ranks, parallel.ranks.device
         self.pair_loss = (custom_loss or LOSSES[settings.loss].function) if settings.on_pairs else None
@@ -180,13 +187,18 @@ class Trainer:
         # was queued behind a failed one changes no weight either.
         self._found_inf = self.optimizer.found_inf = torch.zeros((), device=self.device)  # type: ignore[attr-defined]
         self.ranks.all_reduce_sum(torch.zeros(1, device=self.device))  # so that NCCL has taken its memory
-        self._footprint = footprint(self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
+        self._footprint = partial(footprint, self.network, dtype, self.device, self.ranks.size, settings.lora_dropout)
         self.reserve_memory(0)
 
     def reserve_memory(self, size: int) -> None:
         """Choose the tokens of a micro-batch so that `size` bytes of the device stay free for other work."""
-        budget = default_budget(self._footprint._replace(working=self._footprint.working + size), self.device)
-        self.token_budget = self.settings.micro_batch_tokens or min(self.ranks.gather(budget))
+        if (capacity := gpu_capacity(self.device)) is not None:
+            capacity = min(self.ranks.gather(capacity - size))
+        had_checkpointing = self.network.activation_checkpointing
+        _, budget = fit_passes(self.network, self._footprint, capacity, self._needed_tokens)
+        self.token_budget = self.settings.micro_batch_tokens or budget
+        if self.network.activation_checkpointing != had_checkpointing:
+            log.info("a pass of %d tokens would not fit, so chose --activation-checkpointing", self._needed_tokens)
 
     def prepare(self, groups: list[Group], number: int = 0) -> Step:
         """Pack this rank's share of a step. The loop calls this while the device is busy with the step before."""

@@ -32,8 +32,9 @@ REQUESTS = [Request(np.arange(size, dtype=np.int32), size + 2, [size, None]) for
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_replayed_steps_give_the_outputs_of_pytorchs_eager_ones(tiny, device):
-    make = partial(make_generator, tiny(), Sampling(0.9), torch.device(device), dtype="float32")
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_replayed_steps_give_the_outputs_of_pytorchs_eager_ones(tiny, device, quantize):
+    make = partial(make_generator, tiny(), Sampling(0.9), torch.device(device), dtype="float32", quantize=quantize)
     expected, generator = generate(make(backend="torch").engine(), REQUESTS), make(backend="triton")
     engine, graphs = generator.engine(), []
     assert engine.capture is (cuda_capture if device == "cuda" else None)
@@ -44,7 +45,7 @@ def test_replayed_steps_give_the_outputs_of_pytorchs_eager_ones(tiny, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"compile": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"compile": True}, {"quantize": "nf4"}], ids=str)
 def test_graphs_change_no_bit_with_an_adapter_in_bfloat16(tiny, tmp_path, options):
     adapter = str(write_peft_adapter(tiny(), tmp_path))
     engine = make_generator(tiny(), None, torch.device("cuda"), adapter=adapter, backend="triton", **options).engine()

@@ -28,6 +28,7 @@ from cpl_kernels import (
     gather_logprobs,
     layers,
     linear_logprobs,
+    nf4,
     pack_sequences,
     preference_loss,
     tree_attention,
@@ -145,6 +146,7 @@ def use_a_layer(
         )
     )
     sum(output.sum() for output in outputs).backward()
+    nf4.dequantize(torch.zeros(rows, 32, dtype=torch.uint8), torch.zeros(rows), dtype, "triton")
     for max_sequences in (1, 64):
         table = decode.SlotTable(*torch.zeros(6, rows, dtype=torch.long), max_sequences)
         decode.decode_attention(q.detach(), tensor(rows, 2, kv_heads, size), table, "triton", **options)

@@ -17,6 +17,7 @@ LAYER_KERNELS = {
     "rope_kernel",
     "rope_backward_kernel",
     "swiglu_kernel",
+    "dequantize_kernel",
     "add_partial_sums_kernel",
 }
 OLDEST_TRITON = ROOT / ".venv/triton-3.6"  # `make test-all` puts it there

@@ -41,6 +41,6 @@ def test_every_choice_passes_with_half_its_tolerance_to_spare(monkeypatch, name,
     for number in range(MAX_CHOICES):  # noqa: B007
         monkeypatch.setattr(tuning, "_chosen", {})
         forget_checks()
-        choose_kernels("triton", Workload(models.shape_config(shape), dtype), Ranks(device))
+        choose_kernels("triton", Workload(models.shape_config(shape), dtype, quantized=True), Ranks(device))
     forget_checks()
-    assert len(errors) == 10 and max(errors.values()) <= 0.5, errors
+    assert len(errors) == 11 and max(errors.values()) <= 0.5, errors

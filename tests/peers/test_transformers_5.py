@@ -12,9 +12,10 @@ import torch
 from cplcore.prompts.chat import ChatTokenizer
 from tests.support.commands import ROOT, finish, start
 from tests.support.library import assert_logprobs_match
+from tests.support.new_tokens import assert_others_load_a_decoders_tokens, assert_others_load_a_translators_tokens
 from tests.support.oracle import Oracle, write_peft_adapter
 from tests.support.tiny_models import DEMO, FAMILIES, NEWER_FAMILIES
-from tests.support.translators import IN_TRANSFORMERS
+from tests.support.translators import IN_TRANSFORMERS, assert_exports_an_untied_head
 
 pytestmark = pytest.mark.peers
 WITH_TRANSFORMERS_4 = Path(sys.prefix).with_name(".venv") / "bin/python"
@@ -54,6 +55,19 @@ def test_an_encoder_decoders_round_trip(published, cpl, tmp_path, family):
     for auto_class in (AutoModelForSeq2SeqLM, AutoTokenizer):
         auto_class.from_pretrained(published / family).save_pretrained(tmp_path / "base")
     assert_adapter_and_export_load(tmp_path / "base", family, cpl, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gemma3", *IN_TRANSFORMERS])
+def test_new_tokens_load(published, tiny, cpl, tmp_path, family):
+    if family in IN_TRANSFORMERS:
+        assert_others_load_a_translators_tokens(published / family, family, cpl, tmp_path)
+    else:
+        assert_others_load_a_decoders_tokens(tiny(family), cpl, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["t5", "nllb"])
+def test_a_head_that_an_adapter_has_untied_is_exported(published, cpl, tmp_path, family):
+    assert_exports_an_untied_head(published / family, family, cpl, tmp_path)
 
 
 TEXT = "The  bank is closed.</s> 12"

@@ -9,7 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cplcore import Model, UserError
-from tests.support.translators import Seq2SeqOracle, assert_logprobs_match, write_translator
+from tests.support.translators import (
+    Seq2SeqOracle,
+    assert_exports_an_untied_head,
+    assert_logprobs_match,
+    write_adapter,
+    write_translator,
+)
 
 
 @pytest.fixture
@@ -92,3 +98,24 @@ def test_a_config_that_cannot_be_followed_is_refused(translator, tmp_path, chang
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(UserError, match=cause):
         Model(path.parent).training_network()
+
+
+@pytest.mark.parametrize("family", ["t5", "mbart", "nllb"])
+def test_a_head_that_an_adapter_has_untied_is_exported(translator, cpl, tmp_path, family):
+    assert_exports_an_untied_head(translator(family), family, cpl, tmp_path)
+
+
+def test_an_adapter_with_an_embedding_for_each_side_is_used_but_not_exported(translator, cpl, tmp_path):
+    adapter = write_adapter(translator("t5"), "t5", tmp_path / "adapter", ["q"], modules_to_save=["embed_tokens"])
+    assert_logprobs_match(translator("t5"), "t5", adapter)
+    assert "keep using it as an adapter" in cpl.fails(
+        "export", model=translator("t5"), adapter=adapter, out=tmp_path / "out"
+    )
+
+
+@pytest.mark.parametrize("family", ["t5", "mt5", "nllb"])
+def test_token_rows_that_peft_trained_reach_the_tables_that_they_reach_there(translator, tmp_path, family):
+    adapter = write_adapter(
+        translator(family), family, tmp_path, ["q", "q_proj"], trainable_token_indices=[*range(5, 150)]
+    )
+    assert_logprobs_match(translator(family), family, adapter)

@@ -22,9 +22,9 @@ def decoder_of(folder, adapter=None, dtype="float32"):
     return Model(folder, adapter, dtype=dtype, device="cpu").training_network()
 
 
-def assert_logprobs_match(folder, adapter=None, sentences=3):
+def assert_logprobs_match(folder, adapter=None, sentences=3, oracle=None, **options):
     """Compare each token's log-probability from the packed pass with transformers'."""
-    model, oracle = Model(folder, adapter, device="cpu"), Oracle(folder, adapter)
+    model, oracle = Model(folder, adapter, device="cpu", **options), oracle or Oracle(folder, adapter)
     texts = [(p[f"{side}_prompt"], p[side]) for p in example_pairs(sentences) for side in ("chosen", "rejected")]
     prompts, answers = zip(*texts, strict=True)
     completions = list(

@@ -1,7 +1,9 @@
 """The method as transformers and peft compute it, one sequence at a time. It shares no code with the product."""
 
+import json
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +16,6 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 class Oracle:
     def __init__(self, model, adapter=None, dtype=torch.float32):
-        from peft import PeftModel
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.tokenizer = AutoTokenizer.from_pretrained(model)
@@ -22,10 +23,22 @@ class Oracle:
         if self.model.config.model_type == "gemma2":
             self.model.set_attn_implementation("eager")  # the default leaves the soft cap out
         if adapter:
-            self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True).eval()
+            self.load_adapter(adapter)
         vocabulary = self.tokenizer.get_vocab()
         endings = (vocabulary[name] for name in ("<|eot_id|>", "<|im_end|>", "<end_of_turn>") if name in vocabulary)
         self.end_of_turn = next(endings, self.tokenizer.eos_token_id)
+
+    def load_adapter(self, adapter, **languages):
+        """Load it as the manual says: one with new tokens brings its tokenizer, to which the model is resized."""
+        from peft import PeftModel
+        from transformers import AutoTokenizer
+
+        has_new_tokens = json.loads(Path(adapter, "adapter_config.json").read_text()).get("trainable_token_indices")
+        if has_new_tokens and Path(adapter, "tokenizer_config.json").is_file():
+            self.tokenizer = AutoTokenizer.from_pretrained(adapter, **languages)
+            rows = max(len(self.tokenizer), len(self.model.get_input_embeddings().weight))
+            self.model.resize_token_embeddings(rows, mean_resizing=False)
+        self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True).eval()
 
     def prompt_ids(self, prompt):
         turn = [{"role": "user", "content": prompt}]
@@ -85,17 +98,23 @@ class Oracle:
         return self.tokenizer.decode(self.greedy(prompt, limit), skip_special_tokens=True).strip()
 
 
+def perturb_adapter(adapted, size=0.05):
+    """Move B, and any weights or rows that are trained whole, away from where peft starts them."""
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, size)
+        elif weight.requires_grad and "lora_A" not in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return adapted
+
+
 def write_peft_adapter(model, folder, size=0.05, **config):
     """Write an adapter with peft, with B far enough from zero that every gradient is alive."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
     settings = {"r": 4, "lora_alpha": 8, "target_modules": PROJECTIONS, "task_type": "CAUSAL_LM"} | config
-    adapted = get_peft_model(Oracle(model).model, LoraConfig(**settings))
-    for name, weight in adapted.named_parameters():
-        if "lora_B" in name:
-            weight.data.normal_(0, size)
-    adapted.save_pretrained(folder)
+    perturb_adapter(get_peft_model(Oracle(model).model, LoraConfig(**settings)), size).save_pretrained(folder)
     return folder
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from cplcore.cli.options import TrainOptions
 from cplcore.model.adapter import peft_tensors
 from cplcore.model.model import Model
+from cplcore.model.saved_weights import peft_token_rows
 from cplcore.runtime.ranks import Ranks
 from cplcore.settings import ModelSettings, TrainSettings
 from cplcore.training.plan import with_run_defaults
@@ -99,6 +100,9 @@ def assert_loss_and_gradients_match(trainer, metrics, oracle, loss, tolerance=2e
     for weight in trainer.parallel.parameters:
         weight.data = weight.grad  # to read the gradients under PEFT's names
     ours = dict(peft_tensors(trainer.network))
+    for rows in trainer.network.token_rows.values():
+        rows.start, rows.scale = 0, 1 / rows.scale  # so that its values are the rows' gradient
+    ours |= peft_token_rows(trainer.network)[1]
     assert metrics["loss"] == pytest.approx(loss.item(), rel=tolerance / 10)
     assert ours.keys() == expected.keys()
     for name, gradient in expected.items():

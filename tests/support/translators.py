@@ -16,7 +16,7 @@ from cplcore.model.packing import Completion
 from cplcore.seq2seq.prompts import split_prompt
 from tests.support.commands import flags, read_jsonl
 from tests.support.decoding import CPU
-from tests.support.oracle import Oracle, example_pairs
+from tests.support.oracle import Oracle, example_pairs, perturb_adapter
 from tests.support.tiny_models import DEMO
 
 T5_SMALL, FLAN_T5_SMALL = "google-t5/t5-small", "google/flan-t5-small"
@@ -35,6 +35,7 @@ PRETRAINED = {
     "mbart50": ("mbart", _BART | {"decoder_start_token_id": 2}, "MBart50", ("en_XX", "fr_XX")),
     "m2m_100": ("m2m_100", _BART, "M2M100", ("en", "fr")),
     "nllb": ("m2m_100", _BART, "Nllb", ("eng_Latn", "fra_Latn")),
+    "opus": ("marian", _BART | {"activation_function": "swish", "eos_token_id": 0}, "Marian", None),
 }
 IN_TRANSFORMERS = (*PRETRAINED, "transformer-base")
 SMALL = {"width": 64, "layers": 2, "vocab_size": 500}
@@ -70,6 +71,26 @@ def write_pieces(folder, tokenizer_class):
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": f"{tokenizer_class}Tokenizer"}))
 
 
+def write_opus_pieces(folder, tags=()):
+    """Write OPUS-MT's files: a model for each side, and ids for both, with the padding last."""
+    pieces = {}
+    for name, column in (("source.spm", "src"), ("target.spm", "ref")):
+        texts = [
+            *(row[column] for row in read_jsonl(DEMO["sft"])),
+            *["Now Translate: < / > _ s"] * 9 * (column == "src"),
+        ]
+        options = {"vocab_size": 200, "hard_vocab_limit": False, "character_coverage": 1.0, "minloglevel": 2}
+        SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=(model := io.BytesIO()), **options)
+        (folder / name).write_bytes(model.getvalue())
+        processor = SentencePieceProcessor(model_proto=model.getvalue())
+        pieces |= dict.fromkeys(map(processor.id_to_piece, range(3, len(processor))))
+    listed = ["</s>", "<unk>", *tags, *sorted(pieces), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({piece: number for number, piece in enumerate(listed)}))
+    config = {"tokenizer_class": "MarianTokenizer", "source_lang": "en", "target_lang": "roa" if tags else "fr"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return dict.fromkeys(("pad_token_id", "decoder_start_token_id"), len(listed) - 1)
+
+
 def _weight_std(name):
     """Return a scale at which a wrong term shows, and an output depends on its source more than on itself."""
     if name.endswith((".q.weight", ".k.weight")):
@@ -92,7 +113,10 @@ def write_translator(folder, family, **changes):
     else:
         model_type, shape, tokenizer_class, _ = PRETRAINED[family]
         folder.mkdir(exist_ok=True)
-        write_pieces(folder, tokenizer_class)
+        if family == "opus":
+            changes |= write_opus_pieces(folder, changes.pop("tags", ()))
+        else:
+            write_pieces(folder, tokenizer_class)
         # SentencePiece's schema needs a newer protobuf than COMET allows.
         with patch("sentencepiece.sentencepiece_model_pb2", sentencepiece_model_pb2_new, create=True):
             tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -115,7 +139,6 @@ class Seq2SeqOracle(Oracle):
     """transformers' model. A prompt is the source as its users write it, with the separator spelt out."""
 
     def __init__(self, model, family, adapter=None, dtype=torch.float32):
-        from peft import PeftModel
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         self.family, self.tags = family, PRETRAINED.get(family, [None])[-1]
@@ -123,7 +146,7 @@ class Seq2SeqOracle(Oracle):
         self.tokenizer = AutoTokenizer.from_pretrained(model, **languages)
         self.model = AutoModelForSeq2SeqLM.from_pretrained(model, dtype=dtype)
         if adapter:
-            self.model = PeftModel.from_pretrained(self.model, adapter, is_trainable=True).eval()
+            self.load_adapter(adapter, **languages)
 
     def logprobs(self, prompt, answer):
         inputs = self.tokenizer(prompt, text_target=answer, return_tensors="pt")
@@ -142,16 +165,12 @@ class Seq2SeqOracle(Oracle):
         return (tokens, False) if last in stops else ([*tokens, last], True)
 
 
-def write_adapter(model, family, folder, targets="all-linear"):
+def write_adapter(model, family, folder, targets="all-linear", **options):
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
-    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="SEQ_2_SEQ_LM")
-    adapted = get_peft_model(Seq2SeqOracle(model, family).model, config)
-    for name, weight in adapted.named_parameters():
-        if "lora_B" in name:
-            weight.data.normal_(0, 0.05)
-    adapted.save_pretrained(folder)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="SEQ_2_SEQ_LM", **options)
+    perturb_adapter(get_peft_model(Seq2SeqOracle(model, family).model, config)).save_pretrained(folder)
     return folder
 
 
@@ -187,6 +206,14 @@ def assert_adapter_and_export_load(folder, family, cpl, tmp_path):
     assert_logprobs_match(folder, family, adapter, adapted)
     assert_logprobs_match(folder, family, adapter, Seq2SeqOracle(out, family, dtype="auto"))
     assert_logprobs_match(out, family, None, adapted)
+
+
+def assert_exports_an_untied_head(folder, family, cpl, tmp_path):
+    adapter = write_adapter(folder, family, tmp_path / "adapter", ["q", "q_proj"], modules_to_save=["lm_head"])
+    assert_logprobs_match(folder, family, adapter)
+    cpl("export", model=folder, adapter=adapter, out=tmp_path / "out")
+    assert_logprobs_match(folder, family, adapter, Seq2SeqOracle(tmp_path / "out", family))
+    assert_logprobs_match(tmp_path / "out", family, None, Seq2SeqOracle(folder, family, adapter))
 
 
 def source_and_prefix(model, sentence, condition="ctx"):

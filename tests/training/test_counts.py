@@ -97,6 +97,31 @@ def test_a_tokens_memory_is_what_a_step_allocates(shape, backend, checkpointing,
     )
 
 
+@pytest.mark.parametrize(("name", "limit"), [("Qwen3-8B", 11), pytest.param("Qwen3-32B", 30, marks=pytest.mark.slow)])
+def test_nf4_keeps_to_its_memory_and_traffic(name, limit):
+    groups = typical_slice(built_in(500, 151_936), 16)
+    counted = counts.measure_memory(config_of(name), groups, quantized=True)
+    assert counted["gb_held_at_peak"] < counted["gb_planned"] <= limit
+    if name == "Qwen3-8B":
+        assert (
+            30
+            < counted["gb_moved"] - counts.count_step(counts.meta_model(config_of(name)), groups).moved.total() / 1e9
+            <= 40
+        )
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_no_expanded_weight_is_kept_for_backward(backend):
+    def peak(quantized):
+        model = counts.meta_model(config_of("Qwen3-8B", num_hidden_layers=6, vocab_size=1000), quantized)
+        model.kernels = Kernels.all_on(backend)._replace(attention="triton")
+        model.layers[2].out.lora = None
+        return counts.count_step(model, built_in(3, 1000)).peak
+
+    largest = 2 * 12_288 * 4096  # PyTorch expands through float32
+    assert 0 < peak(True) - peak(False) <= largest * (2 if backend == "triton" else 6)
+
+
 def test_the_default_budget_of_qwen3_8b():
     lora = footprint(counts.meta_model(config_of("Qwen3-8B")), torch.bfloat16, GPU, 8)
     assert lora.weights == pytest.approx(16.56e9, rel=1e-3)

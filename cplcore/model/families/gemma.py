@@ -88,7 +88,12 @@ def as_multimodal_adapter(
     """Return PEFT's config and tensors for the whole model. Its image encoder also has a `q_proj`, to exclude."""
 
     def renamed(name: str) -> str:
-        return name.replace("model.layers.", "model.language_model.layers.")
+        return re.sub(r"model\.(?=layers\.|embed_tokens|norm\.)", "model.language_model.", name)
 
-    targets = {"target_modules": list(map(renamed, config["target_modules"])), "exclude_modules": _IMAGE_PARTS}
+    targets: dict[str, Any] = {
+        "target_modules": list(map(renamed, config["target_modules"])),
+        "exclude_modules": _IMAGE_PARTS,
+    }
+    if indices := config.get("trainable_token_indices"):
+        targets["trainable_token_indices"] = {renamed(name): ids for name, ids in indices.items()}
     return config | targets, {renamed(name): tensor for name, tensor in tensors.items()}

@@ -7,12 +7,16 @@ resumed run must repeat its bits.
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+# A frozen weight may be a function that makes it, as from 4 bits. It is then made for each product, and never kept.
+Weight = Tensor | Callable[[], Tensor]
 
 _TYPICAL_ROWS = 16  # only a hint: a packed weight serves any number of rows
 
@@ -73,8 +77,26 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def materialize(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight()
+
+
+class _RematerializedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, make_weight: Callable[[], Tensor], bias: Tensor | None) -> Tensor:
+        ctx.make_weight = make_weight
+        return linear(x, make_weight(), bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return linear(grad_output, ctx.make_weight().T), None, grad_output.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear` of matrices, through the faster library."""
+    if not isinstance(weight, Tensor):
+        return _RematerializedLinear.apply(x, weight, bias)
     if weight.is_mkldnn:
         return onednn_linear(x, weight, bias)
     return _Linear.apply(x, weight, bias) if uses_onednn(x) else F.linear(x, weight, bias)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.backends import Backend, Kernel
+from .._common.matmul import Weight
 from .._common.matmul import can_pack as can_pack
 from .._common.matmul import linear as linear
 from .._common.matmul import pack_weight as pack_weight
@@ -65,7 +66,7 @@ def swiglu(gate_up: Tensor, backend: Backend, activation: Activation = "silu") -
     return kernels.swiglu(gate_up, activation)
 
 
-def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraWeights, backend: Backend) -> Tensor:
+def lora_linear(x: Tensor, weight: Weight, bias: Tensor | None, lora: LoraWeights, backend: Backend) -> Tensor:
     """Return a frozen projection of x [N, inputs] plus its LoRA term: `x W^T + bias + scale * x A^T B^T`."""
     return LORA.choose(backend, x.device, x.dtype).lora_linear(x, weight, bias, lora)
 
@@ -74,5 +75,5 @@ def lora_mlp(
     x: Tensor, gate_up: LoraProjection, down: LoraProjection, backend: Backend, activation: Activation = "silu"
 ) -> Tensor:
     """Return `down(swiglu(gate_up(x)))`, for two projections that `can_fuse`."""
-    kernels = MLP.choose(backend, x.device, x.dtype, len(gate_up.weight), activation)
+    kernels = MLP.choose(backend, x.device, x.dtype, len(gate_up.lora.b), activation)
     return kernels.lora_mlp(x, gate_up, down, activation)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from .._common import NAMESPACE
-from .._common.matmul import mm_float32
+from .._common.matmul import Weight, materialize, mm_float32
 
 RANK_UNIT = 8  # the SwiGLU kernel loads this many 16-bit numbers of a factor's row at once
 
@@ -44,7 +44,7 @@ class LoraWeights(NamedTuple):
 class LoraProjection(NamedTuple):
     """A frozen projection with its adapter."""
 
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     lora: LoraWeights
 
@@ -54,7 +54,7 @@ class LoraProjection(NamedTuple):
         return self.lora.dropout is None and len(self.lora.a) % RANK_UNIT == 0
 
     def require_frozen(self) -> None:
-        if self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad):
+        if any(isinstance(base, Tensor) and base.requires_grad for base in (self.weight, self.bias)):
             raise ValueError("the fused LoRA product gives the base weights no gradient: freeze them")
 
 
@@ -80,9 +80,9 @@ def cast_weights(lora: LoraWeights, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return lora.cast or cast_together([lora], dtype)[0]
 
 
-def base_plus_lora(x: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, blocks: Tensor) -> Tensor:
+def base_plus_lora(x: Tensor, weight: Weight, bias: Tensor | None, low: Tensor, blocks: Tensor) -> Tensor:
     y = torch.mm(low, blocks.T) if bias is None else torch.addmm(bias, low, blocks.T)
-    return y.addmm_(x, weight.T)
+    return y.addmm_(x, materialize(weight).T)
 
 
 def lora_grad_b(grad_output: Tensor, low: Tensor, part_scales: Tensor) -> Tensor:
@@ -123,31 +123,31 @@ def _backward_with_dropout(
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, lora: LoraWeights
+        ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, lora: LoraWeights
     ) -> Tensor:
         cast_a, blocks = cast_weights(lora, x.dtype)
-        ctx.dropout = dropout = lora.dropout
+        ctx.weight, ctx.dropout = weight, (dropout := lora.dropout)
         if dropout:
             low = low_with_dropout(x, cast_a, draw_masks(x, lora.part_scales.shape[1], *dropout), dropout.probability)
         else:
             low = torch.mm(x, cast_a.T)
-        ctx.save_for_backward(x, low, weight, cast_a, blocks, lora.part_scales)
+        ctx.save_for_backward(x, low, cast_a, blocks, lora.part_scales)
         return base_plus_lora(x, weight, bias, low, blocks)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, weight, cast_a, blocks, part_scales = ctx.saved_tensors
-        grad_low = torch.mm(grad_output, blocks)
+        x, low, cast_a, blocks, part_scales = ctx.saved_tensors
+        grad_low, weight = torch.mm(grad_output, blocks), materialize(ctx.weight) if ctx.needs_input_grad[0] else None
         if ctx.dropout:
-            grad_x = torch.mm(grad_output, weight) if ctx.needs_input_grad[0] else None
+            grad_x = None if weight is None else torch.mm(grad_output, weight)
             grad_a = _backward_with_dropout(x, cast_a, grad_low, part_scales.shape[1], ctx.dropout, grad_x)
         else:
-            grad_x = torch.mm(grad_low, cast_a).addmm_(grad_output, weight) if ctx.needs_input_grad[0] else None
+            grad_x = None if weight is None else torch.mm(grad_low, cast_a).addmm_(grad_output, weight)
             grad_a = mm_float32(grad_low.T, x)
         return grad_x, None, None, grad_a, lora_grad_b(grad_output, low, part_scales), None
 
 
-def fused_lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraWeights) -> Tensor:
+def fused_lora_linear(x: Tensor, weight: Weight, bias: Tensor | None, lora: LoraWeights) -> Tensor:
     LoraProjection(weight, bias, lora).require_frozen()
     return _LoraLinear.apply(x, weight, bias, lora.a, lora.b, lora)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._common.matmul import linear
+from .._common.matmul import Weight, linear
 from .._common.self_check import FLOAT32_TOLERANCE, Comparison, Run, compare_vectors, random_tensors
 from .lora import Dropout, LoraProjection, LoraWeights, block_matrix, draw_masks, low_with_dropout, traceable_masks
 
@@ -77,7 +77,7 @@ def swiglu(gate_up: Tensor, activation: Activation) -> Tensor:
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
-def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LoraWeights) -> Tensor:
+def lora_linear(x: Tensor, weight: Weight, bias: Tensor | None, lora: LoraWeights) -> Tensor:
     a, b, part_scales, _, dropout = lora
     y = linear(x, weight, bias)
     if dropout:

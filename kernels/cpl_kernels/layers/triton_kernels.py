@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.matmul import mm_float32
+from .._common.matmul import materialize, mm_float32
 from .._common.triton_math import INTERPRETED, dot, run_time_range
 from .._common.tuning import Tiles, aligned, jit, launch
 from .lora import RANK_UNIT, LoraProjection, base_plus_lora, cast_weights, fused_lora_linear, lora_grad_b
@@ -479,27 +479,25 @@ class _LoraMlp(torch.autograd.Function):
     ) -> Tensor:
         """The adapters' weights are passed again at the end, so that autograd asks for their gradients."""
         (up_a, up_blocks), (down_a, down_blocks) = cast_weights(up.lora, x.dtype), cast_weights(down.lora, x.dtype)
-        base, up_low = F.linear(x, up.weight, up.bias), torch.mm(x, up_a.T)
+        base, up_low = F.linear(x, materialize(up.weight), up.bias), torch.mm(x, up_a.T)
         gated = run_swiglu(base, None, activation, (up_low, up_blocks))
         down_low = torch.mm(gated, down_a.T)
         ctx.activation, ctx.part_scales = activation, (up.lora.part_scales, down.lora.part_scales)
-        ctx.save_for_backward(
-            *(x, up.weight, up_low, up_a, up_blocks, base), *(gated, down.weight, down_low, down_a, down_blocks)
-        )
+        ctx.up_weight, ctx.down_weight = up.weight, down.weight
+        ctx.save_for_backward(x, up_low, up_a, up_blocks, base, gated, down_low, down_a, down_blocks)
         return base_plus_lora(gated, down.weight, down.bias, down_low, down_blocks)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, up_weight, up_low, up_a, up_blocks, base, gated, down_weight, down_low, down_a, down_blocks = (
-            ctx.saved_tensors
-        )
+        x, up_low, up_a, up_blocks, base, gated, down_low, down_a, down_blocks = ctx.saved_tensors
         grad_down_low = torch.mm(grad_output, down_blocks)
-        grad_gate_up = run_swiglu(
-            base, torch.mm(grad_output, down_weight), ctx.activation, (up_low, up_blocks), (grad_down_low, down_a)
-        )
-        grad_up_low = torch.mm(grad_gate_up, up_blocks)
-        grad_x = torch.mm(grad_up_low, up_a).addmm_(grad_gate_up, up_weight) if ctx.needs_input_grad[0] else None
+        grad_gated = torch.mm(grad_output, materialize(ctx.down_weight))
+        grad_gate_up = run_swiglu(base, grad_gated, ctx.activation, (up_low, up_blocks), (grad_down_low, down_a))
+        del grad_gated
+        grad_up_low, grad_x = torch.mm(grad_gate_up, up_blocks), None
+        if ctx.needs_input_grad[0]:
+            grad_x = torch.mm(grad_up_low, up_a).addmm_(grad_gate_up, materialize(ctx.up_weight))
         grad_up = mm_float32(grad_up_low.T, x), lora_grad_b(grad_gate_up, up_low, ctx.part_scales[0])
         grad_down = mm_float32(grad_down_low.T, gated), lora_grad_b(grad_output, down_low, ctx.part_scales[1])
         return grad_x, None, None, None, *grad_up, *grad_down

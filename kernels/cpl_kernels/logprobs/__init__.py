@@ -243,15 +243,18 @@ def _head_backward_op(
     temperature: float,
     smoothing: float,
     softcap: float | None,
+    vocab: int,
     with_weight: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of the weight (empty unless `with_weight`) and of the bias (zero without one).
 
+    They may be just the first of the `vocab` classes.
+
     The chunks are of classes, not of rows: each finishes its part of the gradient in one product, so there
     is no float32 accumulator as large as the head, and no repeated rounding.
     """
-    vocab, softmax, targets = len(weight), Softmax(temperature, smoothing, softcap), targets.contiguous()
+    softmax, targets = Softmax(temperature, smoothing, softcap), targets.contiguous()
     kernels = _choose(backend, hidden, vocab, softmax)
     grad_weight, grad_bias = _empty_head_grads(weight, with_weight)
     if len(hidden) == 0:
@@ -261,10 +264,10 @@ def _head_backward_op(
     scales = (grad_output / largest * GRAD_SCALE).contiguous()
     unscale = largest / (GRAD_SCALE * temperature)
     # The float32 product, of 4 bytes an entry, shares the budget with the logits.
-    step = chunk_length(vocab, len(hidden) * hidden.element_size() + hidden.shape[1] * 4, hidden.device)
+    step = chunk_length(len(weight), len(hidden) * hidden.element_size() + hidden.shape[1] * 4, hidden.device)
     step += -step % 8  # the Triton kernel takes eight classes at once
     scratch = hidden.new_empty(len(hidden) * step)
-    for classes in chunk_slices(vocab, step):
+    for classes in chunk_slices(len(weight), step):
         logits = logits_into(scratch, hidden, weight[classes], None if bias is None else bias[classes])
         grad_logits = logits  # overwritten in place
         kernels.backward(logits, targets, stats, scales, softmax, classes.start, vocab, grad_logits)
@@ -296,7 +299,7 @@ def _linear_backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Te
     if head_inputs:
         hidden, weight, bias, stats = head_inputs
         grad_weight, grad_bias = _head_backward_op(
-            grad_output, hidden, weight, bias, targets, stats, *softmax, trains_weight, backend
+            grad_output, hidden, weight, bias, targets, stats, *softmax, len(weight), trains_weight, backend
         )
     return (
         (grad_hidden * grad_output[:, None]).to(dtype) if trains_hidden else None,
@@ -319,3 +322,47 @@ def _(grad_output: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[
 
 
 _linear_op.register_autograd(_linear_backward, setup_context=_linear_setup)
+
+
+# ---- A frozen head with a few trained rows. This serves CPL's new tokens, and is not public ----
+
+
+class _RowGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logprobs: Tensor, rows: Tensor, head_backward: Any) -> Tensor:
+        ctx.head_backward, ctx.count = head_backward, len(rows)
+        return logprobs.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return grad_output, ctx.head_backward(grad_output)[: ctx.count].float(), None
+
+
+def logprobs_with_trained_rows(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ids: Tensor,
+    rows: Tensor,
+    *,
+    bias: Tensor | None,
+    temperature: float,
+    label_smoothing: float,
+    softcap: float | None,
+    backend: Backend,
+) -> Tensor:
+    """Do as `linear_logprobs` does, for a frozen `weight` that holds `rows` at `ids`, and give `rows` their gradient.
+
+    Backward treats those rows as the head's first classes, and so multiplies by them alone.
+    """
+    vocab, softmax = len(weight), (float(temperature), float(label_smoothing), softcap)
+    logprobs, stats, _ = _linear_op(hidden, weight, bias, targets, *softmax, hidden.requires_grad, False, backend)
+    padded = torch.cat([ids, ids[:1].expand(-len(ids) % 8)])  # the Triton kernel takes eight classes at once
+    classes = targets.new_full((vocab,), vocab - 1).scatter_(0, ids, torch.arange(len(ids), device=ids.device))
+    inputs = hidden.detach(), weight[padded], None if bias is None else bias[padded], classes[targets], stats
+
+    def head_backward(grad_output: Tensor) -> Tensor:
+        return _head_backward_op(grad_output, *inputs, *softmax, vocab, True, backend)[0]
+
+    return _RowGradient.apply(logprobs, rows, head_backward)

@@ -15,6 +15,7 @@ from cpl_kernels import (
     gather_logprobs,
     layers,
     linear_logprobs,
+    nf4,
     pack_sequences,
     preference_loss,
     tree_attention,
@@ -59,6 +60,7 @@ def kernel_calls(device, backend="triton", vocab=37, dtype=torch.float32, smooth
             linear_logprobs(head[:1], head, index, softcap=softcap, **options)
             + gather_logprobs(head.T, index, **options)
         ),
+        "nf4": lambda: nf4.dequantize(*nf4.quantize(square), dtype, backend),
         "pairs": lambda: preference_loss(gain, index, index, **options),
     }
 
@@ -176,6 +178,7 @@ FAULTS = [
     ("swiglu", "layers.triton_kernels.run_swiglu", swiglu_gradient),
     ("mlp", "layers.triton_kernels.run_swiglu", swiglu_gradient),
     ("lora", "layers.lora.mm_float32", returned()),
+    ("nf4", "nf4.triton_kernels.dequantize", returned()),
     ("decode", "decode.triton_kernels.decode_attention", returned(-1)),
     ("sampler", "decode.triton_kernels.block_weights", returned(1)),
     ("sampler", "decode.triton_kernels.byte_weights", returned()),
