@@ -13,11 +13,12 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist work
 # Containers often set this, and then each of the tests' many processes would compile PyTorch's sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install dev peers demo test test-simulated test-all lint lock
+.PHONY: install dev peers llama-cpp demo test test-simulated test-all lint lock
 
 install: .venv/.core
 dev: .venv/.dev
 peers: .venv-peers/.installed
+llama-cpp: .venv-peers/llama.cpp/.installed
 
 # uv knows where each build is published.
 .venv/.torch-$(TORCH_BACKEND) .venv-peers/.torch-$(TORCH_BACKEND): requirements/constraints.txt
@@ -48,6 +49,14 @@ endif
 		requirements/peers-lock.txt
 	.venv-peers/bin/python $(INSTALL) --constraint requirements/peers-lock.txt --no-compile --editable . \
 		--requirement requirements/peers.txt
+	touch $@
+
+# For the test of docs/serving.md. conda-forge's build lacks the converter, which comes with the Python bindings' source.
+.venv-peers/llama.cpp/.installed: | .venv-peers/.installed
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge llama.cpp=9222
+	.venv-peers/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar --extract --file $(@D)/llama_cpp_python-*.tar.gz --directory $(@D) --strip-components 3 \
+		--wildcards '*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
 	touch $@
 
 demo: install

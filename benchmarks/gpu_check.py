@@ -64,7 +64,7 @@ PARTS = {
     "attention": _tests("tests/kernels/attention", workers=6),
     "head": _tests("tests/kernels --ignore tests/kernels/layers --ignore tests/kernels/attention", 4),
     "training": _tests("tests/test_method.py tests/training"),
-    "families": _tests("tests/model/test_families.py", workers=6),
+    "families": _tests("tests/model --ignore tests/model/test_backends.py", workers=6),
     "encoder-decoders": _tests("tests/seq2seq", workers=6),
     "decoding": _tests("tests/decoding tests/metrics"),
     "pipeline": _tests("tests/recipes/test_backends.py"),

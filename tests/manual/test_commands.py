@@ -188,7 +188,8 @@ def test_the_manual_from_first_page_to_last(workplace, server):  # noqa: F811
     assert json.loads(Path("runs/eval/scores.json").read_text())["systems"]["ctx"].keys() == {"comet", "bleu"}
     server.answer = lambda _: "4"
     for page in PAGES[1:]:
-        follow(page, server.url)
+        if page != "docs/serving.md":  # tests/peers runs that, since it needs other programs
+            follow(page, server.url)
     assert json.loads(Path("runs/judged/scores.json").read_text())["systems"]["ctx.txt"]["fluency"]["score"] == 4
     losses = [read_jsonl(Path("runs", name, "metrics.jsonl"))[0]["loss"] for name in ("cpl", "one-node", "two-nodes")]
     assert losses == pytest.approx([losses[0]] * 3)
