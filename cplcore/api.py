@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -296,6 +296,7 @@ class Translator:
             self._model.prompter.direction()  # so that missing languages show now
         self._model.check_kernels()
         self._generator = Generator(self._model, self._settings, beams=settings.beams)
+        self._prepared: ExitStack | None = None
 
     def translate(
         self, sentences: Iterable[str], *, condition: Condition | None = None, split_sentences: bool = False
@@ -311,6 +312,7 @@ class Translator:
     ) -> list[list[str]]:
         """Do as `translate` does, for many documents in shared batches."""
         from cplcore.corpus.corpus import Corpus, Segment, place_in_documents
+        from cplcore.decoding.engine import prepacked_weights
         from cplcore.translation import translate_corpus
 
         given, model = list(documents), self._model
@@ -323,6 +325,9 @@ class Translator:
         segments = (Segment(str(number), src, None) for number, document in enumerate(documents) for src in document)
         corpus = Corpus(place_in_documents(segments), CorpusFiles())
         settings = self._settings.model_copy(update={"condition": condition, "split_sentences": split_sentences})
+        if not self._prepared:  # once for all calls, since nothing else can change this model
+            network, self._prepared = model.inference_network(), ExitStack()
+            self._prepared.enter_context(prepacked_weights(network))
         texts = iter(
             translate_corpus(model, corpus, settings, Journal(None, model.ranks, shown=False), self._generator)
         )

@@ -19,7 +19,6 @@ from cplcore.model.network import Network
 from cplcore.runtime.errors import UserError
 
 _MAX_PREPACKED_BYTES = 4 * 2**30  # the packed weights are a second copy
-_MIN_PREPACKED_SEQUENCES = 3  # fewer gain nothing
 
 
 def bytes_per_slot(config: NetworkConfig, dtype: torch.dtype) -> int:
@@ -70,11 +69,10 @@ class Engine:
 
     @torch.inference_mode()
     def _run(self, requests: dict[int, Request], slots: int) -> Iterator[tuple[int, list[Decoded]]]:
-        group_sizes = [len(request.seeds) for request in requests.values()]
-        limits = self.limits
-        if max(group_sizes) > limits.batch_sizes[-1]:  # a request's sequences start together
-            limits = limits._replace(batch_sizes=[*limits.batch_sizes, max(group_sizes)])
-        runner = self._open(slots, limits.batch_sizes[-1], group_sizes)
+        limits, max_group_size = self.limits, max(len(request.seeds) for request in requests.values())
+        if max_group_size > limits.batch_sizes[-1]:  # a request's sequences start together
+            limits = limits._replace(batch_sizes=[*limits.batch_sizes, max_group_size])
+        runner = self._open(slots, limits.batch_sizes[-1], max_group_size)
         scheduler = Scheduler(requests, limits, runner.batch.allocator, self.group_class)
         while scheduler.waiting or scheduler.running:
             for groups in scheduler.admit():
@@ -102,16 +100,19 @@ class Engine:
             dtype = self.model.head.dtype
             raise UserError(f"the model's logits are not finite in {dtype}; check the weights and --dtype") from None
 
-    def _open(self, slots: int, max_size: int, group_sizes: list[int]) -> GraphRunner:
+    def _open(self, slots: int, max_size: int, max_group_size: int) -> GraphRunner:
         """Make a cache, a batch and the adapter's cast, or keep all three: the graphs hold their addresses."""
-        if not (self._runner and self._runner.batch.can_serve(slots, max(group_sizes))):
+        if not (self._runner and self._runner.batch.can_serve(slots, max_group_size)):
             self.close()  # first, so that two caches are never in memory together
-            batch = self._new_batch(slots, max_size, max(group_sizes))
+            batch = self._new_batch(slots, max_size, max_group_size)
             self._runner = GraphRunner(batch, self.capture, partial(self.on_fallback, "graphs"))
         if not self._prepared_weights:
             self._prepared_weights = prepared = ExitStack()
             self._casts = prepared.enter_context(adapter_cast_once(self.model, self._casts))
-            prepared.enter_context(_prepacked_weights(self.model, self.sampler, sum(group_sizes)))
+            prepared.enter_context(prepacked_weights(self.model))
+            if self.model.packed_head is not None:
+                prepared.callback(setattr, self.sampler, "head", self.sampler.head)
+                self.sampler.head = self.model.packed_head
         return self._runner
 
     def _new_batch(self, slots: int, max_size: int, max_group_size: int) -> Batch:
@@ -130,23 +131,23 @@ class Engine:
 
 
 @contextmanager
-def _prepacked_weights(model: Network, sampler: Sampler, sequences: int) -> Iterator[None]:
-    """Rearrange the weights once for a CPU, where a product with few rows would spend up to half its time on that."""
+def prepacked_weights(model: Network) -> Iterator[None]:
+    """Rearrange the weights once for a CPU, where a product with few rows would spend up to half its time on that.
+
+    The weights must not change in the block. An inner block uses those of an outer one.
+    """
     is_small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_PREPACKED_BYTES
-    head, is_fused = sampler.head, model.kernels.lora == "triton"  # the fused LoRA product takes only plain weights
+    if model.packed_head is not None or model.compiled or model.is_quantized or not (is_small and can_pack(model.head)):
+        yield
+        return
+    is_fused = model.kernels.lora == "triton"  # the fused LoRA product takes only plain weights
     modules = [projection for projection, _ in projections(model) if not (is_fused and projection.lora)]
     try:
-        if (
-            can_pack(head)
-            and is_small
-            and sequences >= _MIN_PREPACKED_SEQUENCES
-            and not (model.compiled or model.is_quantized)
-        ):
-            sampler.head = pack_weight(head)
-            for projection in modules:
-                projection.packed = pack_weight(projection.weight)
+        model.packed_head = pack_weight(model.head)
+        for projection in modules:
+            projection.packed = pack_weight(projection.weight)
         yield
     finally:
-        sampler.head = head
+        model.packed_head = None
         for projection in modules:
             projection.packed = None

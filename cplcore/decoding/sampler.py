@@ -91,6 +91,9 @@ def draw(
     The first number picks a block, and the second a token in it: one pass weighs the blocks, and only the chosen one is
     read again. With sqrt(V) boundaries in place of V, rounding also rarely moves a draw.
     """
+    if logits.is_cpu and backend != "triton" and (uniforms == GREEDY).all():  # a CPU can look at no cost
+        tokens = torch.from_numpy(logits.float().numpy().argmax(1))  # several times faster than PyTorch's
+        return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), NOT_FINITE)
     width, vocabulary = math.isqrt(logits.shape[1]), logits.shape[1]
     floors = _floors(logits, sampling, backend, softcap)
     peaks, sums = block_weights(logits, floors, width, sampling.temperature, backend, softcap)

@@ -95,6 +95,7 @@ class Network(nn.Module, ABC):
         self.config, self.kernels = config, Kernels()
         self.compiled = self.activation_checkpointing = False
         self.dropout = 0.0  # set by `network_dropout`
+        self.packed_head: Tensor | None = None  # stands for `head` while a CPU decodes
         self.is_quantized = False  # whether the projections are in NF4
         self.token_rows: Any = nn.ModuleDict()  # an adapter's `TokenRows`, by the attribute of their table
         self.is_merged = False  # whether an adapter has changed the base weights

@@ -85,7 +85,8 @@ class Sublayer(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
-        total = x + F.dropout(self.update(self.norm(x) if self.pre_norm else x, inputs), inputs.dropout)
+        update = self.update(self.norm(x) if self.pre_norm else x, inputs)
+        total = x + (F.dropout(update, inputs.dropout) if inputs.dropout else update)
         return total if self.pre_norm else self.norm(total)
 
 

@@ -79,7 +79,7 @@ class AttentionBlocks(NamedTuple):
     """Which key rows each query row sees. It is built once, and serves every layer of a stack."""
 
     blocks: list[_Block]
-    order: Tensor  # each query row's index among all the blocks' outputs
+    order: Tensor | None  # each query row's index among all the blocks' outputs. None if one block has them in order
 
     @classmethod
     def build(
@@ -104,7 +104,8 @@ class AttentionBlocks(NamedTuple):
             is_key = key_positions < to_device(key_lengths, device)[:, None]
             mask = torch.where(offsets <= 0 if causal else is_key[:, None], 0.0, -torch.inf).to(like.dtype)[:, None]
             blocks.append(_Block(to_device(query_rows, device), to_device(key_rows, device), is_key, offsets, mask))
-        return cls(blocks, to_device(order, device))
+        is_in_order = len(blocks) == 1 and np.array_equal(query_rows.ravel(), np.arange(len(order)))
+        return cls(blocks, None if is_in_order else to_device(order, device))
 
     @property
     def max_offset(self) -> int:
@@ -124,14 +125,18 @@ class AttentionBlocks(NamedTuple):
 
     def _map_blocks(self, function: Callable[[_Block], Tensor]) -> Tensor:
         """Run a function on each block, and return its outputs as flat rows in the queries' order."""
+        if self.order is None:
+            return function(self.blocks[0]).flatten(0, 1)
         return torch.cat([function(block).flatten(0, 1) for block in self.blocks]).index_select(0, self.order)
 
     def attend(self, q: Tensor, kv: Tensor, heads: int, scale: float, dropout: float) -> Tensor:
         """Return the attention of q [N, heads * D] over `kv`, each row of which is a key followed by its value."""
 
         def attend_block(block: _Block) -> Tensor:
-            k, v = _gather(kv, block.key_rows).tensor_split([q.shape[1]], 2)
-            query, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (_gather(q, block.query_rows), k, v))
+            query = q if self.order is None else q.index_select(0, block.query_rows.flatten())
+            k, v = kv.index_select(0, block.key_rows.flatten()).tensor_split([q.shape[1]], 1)
+            query = query.view(*block.query_rows.shape, heads, -1).transpose(1, 2)
+            k, v = (x.view(*block.key_rows.shape, heads, -1).transpose(1, 2) for x in (k, v))
             attended = F.scaled_dot_product_attention(query, k, v, block.mask.to(q.dtype), dropout, scale=scale)
             return attended.transpose(1, 2).flatten(2)
 
