@@ -73,6 +73,9 @@ def write_corpora(folder):
         write_jsonl(folder / f"{name}.jsonl", rows)
     for name in ("short", "dev-you"):
         write_jsonl(folder / f"{name}.jsonl", rows[:1])
+    for name in ("training", "development"):
+        write_text(folder / f"{name}.en", ["Hello."])
+        write_text(folder / f"{name}.bho", ["नमस्ते।"])
     write_text(folder / "you.en", ["How are you?"])
     write_text(folder / "terms.csv", ["English,German", "house,Haus"])
     for suffix, separator in {"csv": ",", "tsv": "\t"}.items():
@@ -159,7 +162,9 @@ def follow(page, judge_url=""):
             exec(text, names)
         else:
             assert language == "sh", f"{page}: no way to test a block of {language}"
-            for words in commands(text):
+            for line in re.findall(r"^LC_ALL=.*", text, re.M):  # a pipeline of the system's own tools
+                run_program("bash", "-c", line)
+            for words in commands(re.sub(r"(?m)^LC_ALL=.*", "", text)):
                 run_command(words)
 
 
