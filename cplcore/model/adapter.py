@@ -194,6 +194,12 @@ def read_adapter(name: str, empty_network: Network) -> Adapter:
     return replace(adapter, tokenizer_files=read_tokenizer_files(folder) if has_tokenizer else ())
 
 
+def brings_tokenizer(folder: Path) -> bool:
+    """Tell whether the tokenizer in an adapter's folder would be taken for that of another adapter saved there."""
+    has_new_tokens = optional_json_object(folder / ADAPTER_CONFIG_FILE).get("trainable_token_indices")
+    return bool(read_chat_template(folder) or (has_new_tokens and read_tokenizer_files(folder)))
+
+
 def _read_peft_config(folder: Path) -> dict[str, Any]:
     path = folder / ADAPTER_CONFIG_FILE
     if not path.is_file():

@@ -17,7 +17,7 @@ from cplcore.corpus.languages import is_well_known, name_or_code, require_two_la
 from cplcore.corpus.reading import as_corpus
 from cplcore.defaults import ENCODER_DECODER_WINDOW
 from cplcore.method import Condition
-from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, METADATA_FILE, Adapter, read_adapter
+from cplcore.model.adapter import ADAPTER_WEIGHTS_FILE, METADATA_FILE, Adapter, brings_tokenizer, read_adapter
 from cplcore.model.backends import KernelChoice, Workload, choose_kernels, start_interpreter
 from cplcore.model.checkpoint import Checkpoint
 from cplcore.model.config import NetworkConfig
@@ -27,7 +27,7 @@ from cplcore.model.lora import merge_lora
 from cplcore.model.network import Network
 from cplcore.model.token_rows import add_token_rows
 from cplcore.prompts.chat import ChatTokenizer
-from cplcore.prompts.chat_template import read_chat_template
+from cplcore.prompts.new_tokens import read_tokens
 from cplcore.prompts.tokens import NewTokens
 from cplcore.runtime.cache import cached, evictable
 from cplcore.runtime.devices import free_memory, pick_dtype
@@ -35,7 +35,7 @@ from cplcore.runtime.errors import UserError, log
 from cplcore.runtime.files import StrPath, digest, file_stamp
 from cplcore.runtime.progress import stopwatch
 from cplcore.runtime.ranks import Ranks
-from cplcore.runtime.text import optional_json_object, read_lines
+from cplcore.runtime.text import optional_json_object
 from cplcore.settings import ConditionSettings, Languages, ModelSettings, PromptSettings
 
 
@@ -136,7 +136,9 @@ class Model:
         if quantize == "nf4" and not self.checkpoint.config.can_quantize:
             raise UserError(f"--quantize is only for decoder-only models, and {self.checkpoint.name} is none")
         if quantize == "nf4" and self.settings.compile:
-            raise UserError("--compile could keep the weights that --quantize nf4 expands; leave out one of them")
+            raise UserError(
+                "--compile could keep the weights that --quantize nf4 expands; give --no-compile or --quantize none"
+            )
         self._use_vocabulary(adapter, None, prompting)
         self.adapter, self.recorded_prompting, self.is_quantized = adapter, recorded, quantize == "nf4"
         if self.is_quantized and not self.settings.quantize:
@@ -167,11 +169,7 @@ class Model:
     @contextmanager
     def with_new_tokens(self, file: Path | None, languages: Sequence[str]) -> Iterator[None]:
         """Add tokens and language tags for a training run. They last only if the run gives the model its adapter."""
-        lines = enumerate(read_lines(file) if file else (), 1)
-        # A SentencePiece .vocab file has a score after each piece.
-        tokens = {token: f"{file}:{number}" for number, line in lines if (token := line.partition("\t")[0].strip())}
-        if file and not tokens:
-            raise UserError(f"{file}: the file holds no token")
+        tokens = read_tokens(file) if file else {}
         new_tokens = self.tokenizer.with_tokens(tokens, languages) if tokens or languages else None
         if new_tokens and new_tokens.related:
             if self.adapter and self.adapter.saved.has_whole_tables:
@@ -203,8 +201,10 @@ class Model:
         is_ours = all((path / name).is_file() for name in (METADATA_FILE, ADAPTER_WEIGHTS_FILE))
         if self.ranks.on_main(lambda: path.exists() and not is_ours and (path.is_file() or any(path.iterdir()))):
             raise UserError(f"{folder} is neither empty nor an adapter of ours; choose another folder")
-        if not adapter.tokenizer_files and self.ranks.on_main(lambda: read_chat_template(path)):
-            raise UserError(f"{folder} holds a chat template that is not this adapter's; choose another folder")
+        if not adapter.tokenizer_files and self.ranks.on_main(lambda: brings_tokenizer(path)):
+            raise UserError(
+                f"{folder} holds a chat template or tokens that are not this adapter's; choose another folder"
+            )
         with self.ranks.atomic_folder(path, keep_others=True) as new_folder:
             self.ranks.on_main(lambda: adapter.write(new_folder))
 
@@ -230,21 +230,21 @@ class Model:
     ) -> tuple[Condition, ...]:
         """Return the conditions to decode under: those that the user named, or else those that the model can use."""
         conditions = self.prompter.conditions_for(corpus, settings)
-        stated, wanted = self.tokenizer.stated_target, self.prompting.tgt_lang
-        is_as_published = not (self.adapter or self.recorded_prompting)
-        for target in (
-            {sentence.direction.tgt_lang or wanted for sentence in corpus} if stated and is_as_published else ()
-        ):
-            if target and is_well_known(str(stated)) and not same_language(str(stated), target):
-                log.warning(
-                    "this model was published to write %s, not %s", name_or_code(str(stated)), name_or_code(target)
-                )
+        self._warn_of_other_targets(corpus)
         if "ctx" in conditions and not self.reads_context:
             if not (settings.condition or needs_both):
                 log.info("this model has not learned to use context, so chose --condition sent")
                 return ("sent",)
             log.warning("this model has not learned to use context, so under ctx it may translate the context instead")
         return conditions
+
+    def _warn_of_other_targets(self, corpus: Corpus) -> None:
+        """A model for one language pair cannot be told another, and would write its own without a word."""
+        stated = self.tokenizer.stated_target
+        if isinstance(stated, str) and is_well_known(stated) and not (self.adapter or self.recorded_prompting):
+            for target in {sentence.direction.tgt_lang or self.prompting.tgt_lang or stated for sentence in corpus}:
+                if not same_language(stated, target):
+                    log.warning("this model was published to write %s, not %s", *map(name_or_code, (stated, target)))
 
     # ---- The network on the device ----
 

@@ -35,8 +35,8 @@ def _open_pickled(path: Path) -> dict[str, Tensor]:
     """`weights_only` runs none of the file's code."""
     try:
         stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError, LookupError):
-        raise UserError(f"{path}: it is cut off, or holds something other than named tensors") from None
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError, TypeError, LookupError):
+        raise UserError(f"{path}: it is unreadable or cut off, or holds something other than named tensors") from None
     if not all(isinstance(name, str) and isinstance(value, Tensor) for name, value in stored.items()):
         raise UserError(f"{path}: it holds something other than named tensors")
     return {name: tensor.detach() for name, tensor in stored.items()}

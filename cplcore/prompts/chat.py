@@ -38,6 +38,7 @@ from cplcore.runtime.text import optional_json_object
 from cplcore.settings import Direction
 
 _NON_CHARACTER = "\ufdd0"  # no token joins it to the text after it
+_PLAIN_TEXT = regex.compile(r"[\w\s.,;:!?'-]*")
 
 
 def _declared_stop_ids(folder: Path) -> list[int]:
@@ -99,9 +100,10 @@ class ChatTokenizer(ModelTokenizer):
             plain = plain_template(begin, added[self.end_of_text].content)
             self.chat_template = ChatTemplate(plain, self._named_tokens, folder)
 
-        # Qwen3's <think> is not marked special, but its template gives it a meaning. Gemma's line break has none.
+        # Qwen3's <think> is not marked special, but its template gives it a meaning. A line break or a word has none.
         templates = self.chat_template.text + (template or "")
-        controls = specials | {t.content: n for n, t in added.items() if t.content.strip() and t.content in templates}
+        markup = {t.content: n for n, t in added.items() if not _PLAIN_TEXT.fullmatch(t.content)}
+        controls = specials | {content: token_id for content, token_id in markup.items() if content in templates}
         self._secret = secrets.token_hex(8)
         self._encoder, self._model_ids = self._rename_controls(controls)
         self._control_pattern = regex.compile(r"\L<names>", names=list(controls) or [self._secret])
@@ -230,7 +232,7 @@ class ChatTokenizer(ModelTokenizer):
         vocabulary = ExtendedVocabulary(self._original, self._original.get_vocab())
         vocabulary.add_tokens(tokens)
         config = read_tokenizer_config(self._vocabulary_folder) | {"chat_template": self._stored_template}
-        config = _portable_tokenizer_config(config, self._vocabulary_folder)
+        config = _portable_tokenizer_config(config | {"tokenizer_class": "TokenizersBackend"}, self._vocabulary_folder)
         files = extended_files(
             vocabulary.tokenizer(), {key: value for key, value in config.items() if value is not None}
         )

@@ -8,14 +8,25 @@ unchanged, the token becomes a piece of the tokenizer's model.
 import json
 from collections.abc import Collection, Iterable, Mapping
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from cplcore.runtime.errors import UserError
+from cplcore.runtime.text import read_lines
 
 WORD_MARK, _BYTE_LEVEL_SPACE = "▁", "Ġ"
 _NEVER = -1e9  # a unigram score that never wins
+
+
+def read_tokens(path: Path) -> dict[str, str]:
+    """Return a file's tokens, each with its place. In a SentencePiece .vocab file, a tab and a score follow each."""
+    lines = enumerate(read_lines(path), 1)
+    tokens = {token: f"{path}:{number}" for number, line in lines if (token := line.partition("\t")[0].strip())}
+    if not tokens:
+        raise UserError(f"{path}: the file holds no token")
+    return tokens
 
 
 class ExtendedVocabulary:
@@ -59,7 +70,7 @@ class ExtendedVocabulary:
         words = [word for word, _ in pre_tokenizer.pre_tokenize_str(text)] if pre_tokenizer else [text]
         mark = _BYTE_LEVEL_SPACE if self._is_byte_level else WORD_MARK
         words = " ".join(words).replace(mark, " ").split()
-        if len(words) > 1:
+        if len(words) > 1 and len(token) > 1:  # one character, such as a ligature, may be normalised into several
             raise UserError(
                 f"{where}: this model's tokenizer reads {token!r} as several words, so it cannot be one token"
             )

@@ -241,14 +241,13 @@ class Seq2SeqTokenizer(ModelTokenizer):
         tokenizer, eos = vocabulary.tokenizer(), self._pieces[self._eos_id]
         if not self._has_tokenizer_json:
             tokenizer.post_processor = TemplateProcessing(["$A", eos], special_tokens=[(eos, self._eos_id)])
-        # M2M-100's class in transformers has a fixed list of languages, and reads no tokenizer.json.
-        class_name = (
-            "PreTrainedTokenizerFast"
-            if self._class_name in ("", "M2M100", "PreTrained")
-            else f"{self._class_name}Tokenizer"
-        )
-        config = {"eos_token": eos, "unk_token": "<unk>"} | self._config
-        config |= {"tokenizer_class": class_name, "model_input_names": ["input_ids", "attention_mask"]}
+        # T5's and M2M-100's classes may look for a SentencePiece model. mBART's and NLLB's stay, to add the tags.
+        keeps_class = self._class_name in _TAG_ADDING_CLASSES and self._class_name != "M2M100"
+        named = {"eos_token": eos} | {
+            f"{name}_token": f"<{name}>" for name in ("unk", "pad") if f"<{name}>" in self._ids
+        }
+        config = named | self._config | {"model_input_names": ["input_ids", "attention_mask"]}
+        config["tokenizer_class"] = f"{self._class_name}Tokenizer" if keeps_class else "PreTrainedTokenizerFast"
         return NewTokens(tuple(extended_files(tokenizer, config).items()), vocabulary.related)
 
     # ---- Export ----

@@ -109,7 +109,8 @@ def find_tag(spelling: str, tags: tuple[str, ...]) -> str:
 
     def mismatch(tag: str) -> tuple[bool, bool, bool]:
         language = languages[tag]
-        return language.language != wanted.language, language.territory != wanted.territory, bool(language.territory)
+        territory = None if language.territory == "XX" else language.territory  # mBART's way to name none
+        return language.language != wanted.language, territory != wanted.territory, bool(territory)
 
     if same_script:
         return min(same_script, key=mismatch)
@@ -127,7 +128,7 @@ def tag_like(spelling: str, tags: tuple[str, ...]) -> str:
     """Return the model's tag for a language, or else a new one in the same form. Such a tag itself stays as it is."""
     language = require_language(spelling)
     code, script = exact_code(language), _script(spelling)
-    long_code = language.to_alpha3() if len(code) == 2 else code
+    long_code = language.to_alpha3() if len(code) == 2 and Language.make(code).is_valid() else code
     unusual_script = "" if name_or_code(f"__{code}__") == name_or_code(spelling) else f"_{script}"
     forms = {
         "__.+__": new_tag(spelling),
@@ -139,9 +140,10 @@ def tag_like(spelling: str, tags: tuple[str, ...]) -> str:
     form = next(form for form in forms if re.fullmatch(form, tags[0]))
     if re.fullmatch(form, spelling):
         return spelling
-    with suppress(UserError):
-        return find_tag(spelling, tags)
-    return forms[form]
+    for known in (tags, (*tags, forms[form])):
+        with suppress(UserError):
+            return find_tag(spelling, known)
+    raise UserError(f"--add-language cannot make a tag for {spelling}; give the tag itself, in the form of {tags[0]}")
 
 
 def related_tags(spelling: str, tags: tuple[str, ...]) -> list[str]:

@@ -53,7 +53,7 @@ def _describe_fit(
         attempts.append(changes := changes | {"micro_batch_tokens": None})
     if not settings.lora_rank:
         attempts.append(changes := changes | {"lora_rank": TrainSettings.model_fields["lora_rank"].default})
-    if model.config.can_quantize and not model.is_quantized:
+    if model.config.can_quantize and not (model.is_quantized or running.compile):
         attempts.append(changes | {"quantize": "nf4"})
 
     verdict = f"It does not fit a GPU of {gigabytes:g} GB"

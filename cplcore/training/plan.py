@@ -28,7 +28,7 @@ def with_run_defaults(settings: TrainSettings, model: Model) -> TrainSettings:
     if settings.dropout and not model.config.has_dropout:
         raise UserError(f"--dropout is for encoder-decoders, and {model.checkpoint.name} is none; see --lora-dropout")
     if model.is_quantized and not settings.lora_rank:
-        raise UserError("--quantize nf4 freezes the weights that --lora-rank 0 would train; leave out one of them")
+        raise UserError("--quantize nf4 freezes the weights that --lora-rank 0 would train; give --quantize none")
     changes: dict[str, Any] = {
         "lora_targets": _resolve_lora_targets(settings.lora_targets, model),
         "max_length": min(settings.max_length, model.config.max_positions),

@@ -131,7 +131,7 @@ class Rollouts:
             allowed = int(engine.cache_bytes * (_CACHE_SHARE if device.type == "cuda" else 1))
             engine.cache_bytes = min(max(allowed, needs[-1] * slot_bytes), sum(needs[-share:]) * slot_bytes)
         held = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-        metric_bytes = max(0, held - sum(weight.nbytes for weight in network.parameters()))
+        metric_bytes = max(0, held - sum(weight.nbytes for weight in chain(network.parameters(), network.buffers())))
         trainer.reserve_memory(engine.cache_bytes + _GRAPH_BYTES + metric_bytes)
 
     def close(self) -> None:

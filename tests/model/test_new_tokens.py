@@ -1,5 +1,6 @@
 """--add-tokens and --add-language, against transformers and peft."""
 
+import json
 import shutil
 
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 
 from cplcore import Model, UserError, train, translate
 from cplcore.prompts.chat import ChatTokenizer
+from cplcore.prompts.tokens import write_tokenizer_files
 from cplcore.runtime.ranks import Ranks
-from cplcore.seq2seq.vocabulary import M2M_TAGS, MBART_TAGS, NLLB_TAGS, related_tags, tag_like
+from cplcore.seq2seq.vocabulary import M2M_TAGS, MBART_TAGS, NLLB_TAGS, find_tag, related_tags, tag_like
 from tests.support.commands import finish, start, write_jsonl
 from tests.support.library import interrupted
 from tests.support.new_tokens import (
@@ -31,8 +33,8 @@ from tests.support.training import (
     trainer_and_step,
     weights,
 )
-from tests.support.translators import IN_TRANSFORMERS, LANGUAGES
-from tests.support.word_marks import LLAMA_STYLE, write_sentencepiece
+from tests.support.translators import IN_TRANSFORMERS, LANGUAGES, write_adapter
+from tests.support.word_marks import LLAMA_STYLE, transformers_tokenizer, write_sentencepiece
 
 ROWS = [{"src": "hello world", "ref": TEXTS[0]}, {"src": "the world", "ref": "दुनिया"}]
 
@@ -130,6 +132,39 @@ def test_any_text_of_the_new_tokens_decodes_to_itself(tokenizer, tokens, data):
 )
 def test_a_new_tag_has_the_form_of_the_models_and_starts_from_a_related_one(spelling, tags, tag, related):
     assert (tag_like(spelling, tuple(tags)), related_tags(spelling, tuple(tags))) == (tag, related)
+
+
+def test_a_tag_that_cannot_be_made_is_refused_and_a_regions_leaves_the_language_its_own():
+    for spelling, tags in (("sr-Latn", MBART_TAGS), ("xx_YY", NLLB_TAGS)):
+        with pytest.raises(UserError, match="give the tag itself"):
+            tag_like(spelling, tuple(tags))
+    assert [find_tag(name, ("pt_BR", *MBART_TAGS)) for name in ("pt", "pt-BR")] == ["pt_XX", "pt_BR"]
+
+
+@pytest.mark.parametrize("family", ["byte-level", "llama", "t5"])
+def test_transformers_reads_the_new_tokenizer_as_we_do(tiny, translator, tmp_path, family):
+    """With words that the chat template has too, and a key for which some classes want their SentencePiece model."""
+    base = shutil.copytree(translator("t5") if family == "t5" else tiny(), tmp_path / "base")
+    if family == "llama":
+        base = write_sentencepiece(base.parent, **LLAMA_STYLE)
+    config = base / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"add_prefix_space": family != "byte-level"}))
+    original = Model(base).tokenizer if family == "t5" else ChatTokenizer(base)
+    new = original.with_tokens(dict.fromkeys(["generation", "role", "ﷺ"], "here"), [])
+    ours = type(original)(base, *((original.model_config, new.files) if family == "t5" else (True, new.files, True)))
+    (tmp_path / "new").mkdir()
+    write_tokenizer_files(tmp_path / "new", new.files)
+    text = "role generation ﷺ"
+    (tokens,) = ours.encode_texts([text])
+    assert tokens.tolist() == transformers_tokenizer(tmp_path / "new").encode(text, add_special_tokens=False)
+    assert tokens[0] in new.related and ours.unknown_id not in tokens
+
+
+def test_a_plain_adapter_is_not_saved_beside_anothers_tokens(translator, tmp_path):
+    model, adapter = with_tokens_added(translator("t5"), tmp_path)
+    model.use_adapter(write_adapter(translator("t5"), "t5", tmp_path / "plain"))
+    with pytest.raises(UserError, match="tokens that are not this adapter's"):
+        model.save(adapter)
 
 
 def test_the_related_language_may_be_named(translator):
