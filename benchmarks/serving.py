@@ -20,7 +20,7 @@ from benchmarks.generation import evenly_spaced
 from benchmarks.support import harness
 
 MAX_TOKENS = 128
-LANGUAGES = {"src_lang": "en", "tgt_lang": "de"}
+LANGUAGES: dict[str, Any] = {"src_lang": "en", "tgt_lang": "de"}
 DEMO = Path(cplcore.__file__).parent / "recipes/shipped/demo.sft.jsonl"
 
 

@@ -25,7 +25,7 @@ from cplcore.model.families import ENCODER_DECODER_TYPES
 from cplcore.model.hub import SMALL_FILES, local_folder
 from cplcore.model.lora import merge_lora
 from cplcore.model.network import Network
-from cplcore.model.token_rows import add_token_rows
+from cplcore.model.token_tables import add_token_rows
 from cplcore.prompts.chat import ChatTokenizer
 from cplcore.prompts.new_tokens import read_tokens
 from cplcore.prompts.tokens import NewTokens

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from cpl_kernels.layers.lora import LoraProjection
 from cpl_kernels.logprobs import logprobs_with_trained_rows
 from cplcore.model.config import NetworkConfig
 from cplcore.model.packing import Completion, PackedBatch
+from cplcore.model.token_tables import TokenTables
 from cplcore.runtime.errors import UserError
 
 # (layer index, queries [N, heads, D], keys [N, kv_heads, D], values [N, kv_heads, D]) -> [N, heads * D]
@@ -84,21 +84,16 @@ class KVCache(ABC):
         """Add a token to each sequence, and return their final hidden states."""
 
 
-class Network(nn.Module, ABC):
-    config: NetworkConfig
+class Network(TokenTables):
     layers: nn.ModuleList  # what FSDP gathers one at a time
-    embedding: Tensor
-    untied_head: Tensor | None
 
     def __init__(self, config: NetworkConfig) -> None:
-        super().__init__()
-        self.config, self.kernels = config, Kernels()
+        super().__init__(config)
+        self.kernels = Kernels()
         self.compiled = self.activation_checkpointing = False
         self.dropout = 0.0  # set by `network_dropout`
         self.packed_head: Tensor | None = None  # stands for `head` while a CPU decodes
         self.is_quantized = False  # whether the projections are in NF4
-        self.token_rows: Any = nn.ModuleDict()  # an adapter's `TokenRows`, by the attribute of their table
-        self.is_merged = False  # whether an adapter has changed the base weights
         self.inference_adapter: object = None  # the adapter that is in the network, unchanged by any training
 
     @classmethod
@@ -111,51 +106,6 @@ class Network(nn.Module, ABC):
             if quantized and isinstance(module, Projection):
                 module.use_nf4()
         return network
-
-    # ---- The tables with a row for each token ----
-
-    @property
-    def head(self) -> Tensor:
-        """The output projection [vocabulary, hidden]."""
-        return self.embedding if self.untied_head is None else self.untied_head
-
-    @property
-    def head_bias(self) -> Tensor | None:
-        return None
-
-    @abstractmethod
-    def table_names(self) -> dict[str, str]:
-        """Return each table's attribute, by its module's name in transformers. The input embedding comes first."""
-
-    def owner(self, attribute: str) -> str:
-        """Return the attribute that holds a table. One that is None is tied to `embedding`."""
-        return "embedding" if getattr(self, attribute) is None else attribute
-
-    def set_tables(self, tables: dict[str, nn.Parameter | None]) -> None:
-        """Replace the tables by others, which may have another length and other ties."""
-        for attribute, table in tables.items():
-            setattr(self, attribute, table)
-        changes = {"vocab_size": len(self.embedding), "tie_word_embeddings": self.untied_head is None}
-        self.config = replace(self.config, **changes)  # type: ignore[type-var]
-
-    def aliases(self) -> dict[str, Tensor]:
-        """Return the weights that a checkpoint must hold under a second name, since transformers does not tie them."""
-        return {}
-
-    def trained_rows(self, attribute: str) -> Any:
-        """Return a table's `TokenRows`, if it has any and gradients are on."""
-        return getattr(self.token_rows, self.owner(attribute), None) if torch.is_grad_enabled() else None
-
-    def write_token_rows(self) -> None:
-        """Bring the tables up to date with the rows that are being trained."""
-        for attribute, rows in self.token_rows.items():
-            rows.write_into(getattr(self, attribute))
-
-    def embed(self, tokens: Tensor, attribute: str = "embedding") -> Tensor:
-        embedded, rows = F.embedding(tokens, getattr(self, self.owner(attribute))), self.trained_rows(attribute)
-        return embedded if rows is None else rows.with_gradient(embedded, tokens)
-
-    # ---- What each kind of network defines ----
 
     @abstractmethod
     def layer_name(self, index: int) -> str:

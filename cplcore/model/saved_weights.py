@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cplcore.model.network import Network
-from cplcore.model.token_rows import Rows, replace_tables
+from cplcore.model.token_tables import Rows, replace_tables
 from cplcore.runtime.errors import UserError
 
 PEFT_PREFIX = "base_model.model."

@@ -109,7 +109,7 @@ def find_tag(spelling: str, tags: tuple[str, ...]) -> str:
 
     def mismatch(tag: str) -> tuple[bool, bool, bool]:
         language = languages[tag]
-        territory = None if language.territory == "XX" else language.territory  # mBART's way to name none
+        territory = None if tag.endswith("_XX") else language.territory  # mBART's way to name none
         return language.language != wanted.language, territory != wanted.territory, bool(territory)
 
     if same_script:

@@ -138,7 +138,7 @@ def test_the_host_does_not_read_the_device_between_syncs(tiny):
 
 def test_logits_that_are_not_finite_are_an_error(tiny):
     engine = beam_engine(tiny(), ())
-    engine.sampler.head = engine.sampler.head.detach().index_fill(0, torch.tensor(9), torch.nan)
+    engine.model.head[9] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         generate(engine, random_requests(2, 2))
 

@@ -194,7 +194,7 @@ def test_a_template_beside_an_adapter_serves_it_and_what_is_made_from_it(
 
     model.use_adapter(shutil.copytree(peft_adapter, adapter))
     assert model.tokenizer.encode_prompts(["Hi"])[0].tolist() == Oracle(tiny()).prompt_ids("Hi")
-    with pytest.raises(cplcore.UserError, match="chat template that is not this adapter's"):
+    with pytest.raises(cplcore.UserError, match="chat template or tokens that are not this adapter's"):
         model.save(tmp_path / "run/adapter")
     before = model.identity
     Oracle(tiny()).tokenizer.save_pretrained(adapter)

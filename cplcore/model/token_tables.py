@@ -1,17 +1,19 @@
-"""The rows of a few tokens in the embedding and the head, which are trained beside LoRA.
+"""A network's embedding and head, and the rows of a few tokens in them that are trained beside LoRA.
 
-The tables stay frozen, and hold a copy of the rows. So decoding and the forward pass are as without them, and no
+The tables stay frozen, and hold a copy of those rows. So decoding and the forward pass are as without them, and no
 gradient is as large as a table.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cplcore.model.network import Network
+from cplcore.model.config import NetworkConfig
 
 # AdamW moves every weight by about the learning rate, which suits weights of about this size, as LoRA's are. A table's
 # entries may be far larger (T5's are about 20), so a row's update is scaled to match.
@@ -48,8 +50,62 @@ class TokenRows(nn.Module):
         return embedded + F.embedding(self.indices[tokens], zeros).to(embedded.dtype)
 
 
+class TokenTables(nn.Module, ABC):
+    """The part of a network that has a row for each token. A table is known by its attribute, such as `embedding`."""
+
+    embedding: Tensor
+    untied_head: Tensor | None
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.token_rows: Any = nn.ModuleDict()  # an adapter's `TokenRows`, by the attribute of their table
+        self.is_merged = False  # whether an adapter has changed the base weights
+
+    @property
+    def head(self) -> Tensor:
+        """The output projection [vocabulary, hidden]."""
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @property
+    def head_bias(self) -> Tensor | None:
+        return None
+
+    @abstractmethod
+    def table_names(self) -> dict[str, str]:
+        """Return each table's attribute, by its module's name in transformers. The input embedding comes first."""
+
+    def owner(self, attribute: str) -> str:
+        """Return the attribute that holds a table. One that is None is tied to `embedding`."""
+        return "embedding" if getattr(self, attribute) is None else attribute
+
+    def set_tables(self, tables: dict[str, nn.Parameter | None]) -> None:
+        """Replace the tables by others, which may have another length and other ties."""
+        for attribute, table in tables.items():
+            setattr(self, attribute, table)
+        changes = {"vocab_size": len(self.embedding), "tie_word_embeddings": self.untied_head is None}
+        self.config = replace(self.config, **changes)  # type: ignore[type-var]
+
+    def aliases(self) -> dict[str, Tensor]:
+        """Return the weights that a checkpoint must hold under a second name, since transformers does not tie them."""
+        return {}
+
+    def trained_rows(self, attribute: str) -> Any:
+        """Return a table's `TokenRows`, if it has any and gradients are on."""
+        return getattr(self.token_rows, self.owner(attribute), None) if torch.is_grad_enabled() else None
+
+    def write_token_rows(self) -> None:
+        """Bring the tables up to date with the rows that are being trained."""
+        for attribute, rows in self.token_rows.items():
+            rows.write_into(getattr(self, attribute))
+
+    def embed(self, tokens: Tensor, attribute: str = "embedding") -> Tensor:
+        embedded, rows = F.embedding(tokens, getattr(self, self.owner(attribute))), self.trained_rows(attribute)
+        return embedded if rows is None else rows.with_gradient(embedded, tokens)
+
+
 @torch.no_grad()
-def replace_tables(network: Network, tables: Mapping[str, tuple[Tensor, Rows | None]], size: int) -> None:
+def replace_tables(network: TokenTables, tables: Mapping[str, tuple[Tensor, Rows | None]], size: int) -> None:
     """Give each of the network's table attributes `size` rows of a table, with its trained rows.
 
     An attribute that gets the very same two objects as `embedding` is tied to it.
@@ -68,7 +124,7 @@ def replace_tables(network: Network, tables: Mapping[str, tuple[Tensor, Rows | N
 
 
 @torch.no_grad()
-def add_token_rows(network: Network, related: Mapping[int, Sequence[int]]) -> None:
+def add_token_rows(network: TokenTables, related: Mapping[int, Sequence[int]]) -> None:
     """Give each new id a trained row in every table, which starts as the mean of the rows of its `related` ids."""
     by_owner = {}
     for owner in set(map(network.owner, network.table_names().values())):
