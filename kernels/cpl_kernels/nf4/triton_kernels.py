@@ -9,7 +9,7 @@ from .._common.tuning import aligned, jit, launch
 from .reference import BLOCK_SIZE, LEVELS
 
 _BLOCK_SIZE, _LEVELS = tl.constexpr(BLOCK_SIZE), tl.constexpr(LEVELS)
-_CHOICES = [{"BLOCKS": blocks, "num_warps": warps} for blocks, warps in ((64, 4), (32, 4), (128, 8))]
+_CHOICES = [{"BLOCKS": blocks, "num_warps": warps} for blocks, warps in ((64, 4), (128, 4), (128, 8))]
 
 
 @triton.jit
