@@ -133,10 +133,8 @@ class LogitShift(NamedTuple):
 
 @torch.no_grad()
 def _sample_logits(model: Model, network: Network) -> Tensor:
-    (prompt,), (answer,) = (
-        model.tokenizer.encode_prompts([_SAMPLE_PROMPT]),
-        model.tokenizer.encode_answers([_SAMPLE_ANSWER]),
-    )
+    (prompt,) = model.tokenizer.encode_prompts([_SAMPLE_PROMPT])
+    (answer,) = model.tokenizer.encode_answers([_SAMPLE_ANSWER])
     logits = network.scored_hidden_states(network.pack([Completion(prompt, answer)], _CPU)) @ network.head.T
     return apply_softcap(logits, network.config.final_logit_softcapping) * network.config.logit_scale
 

@@ -123,11 +123,9 @@ def _share_equal(by_module: dict[str, Any]) -> dict[str, Any]:
     """Let equal tables, or equal `Rows`, be one object. A file holds each tied tensor separately."""
 
     def equal(first: Any, second: Any) -> bool:
-        return (
-            first.equal(second)
-            if isinstance(first, Tensor)
-            else first.ids == second.ids and equal(first.values, second.values)
-        )
+        if isinstance(first, Tensor):
+            return first.equal(second)
+        return first.ids == second.ids and first.values.equal(second.values)
 
     return {
         module: next((other for other in by_module.values() if equal(other, value)), value)

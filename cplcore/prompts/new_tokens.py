@@ -40,6 +40,7 @@ class ExtendedVocabulary:
         self._added = {token["content"]: token for token in self._spec["added_tokens"] if token["content"] in ids}
         for piece in sorted(ids.keys() & controls - self._added.keys()):
             self._add_whole(piece, special=True)
+        self._scores: dict[str, float] = {}
         self._mergeable: dict[str, None] = {}
         self.related: dict[int, list[int]] = {}  # for each new id, the old ids that stood for it
 
@@ -61,6 +62,12 @@ class ExtendedVocabulary:
     def add_control(self, token: str, related: Iterable[str]) -> None:
         self._add(token, (self.ids[piece] for piece in related))
         self._add_whole(token, special=True)
+
+    def as_pieces(self, tokens: Iterable[str]) -> None:
+        """Let a unigram model find these tokens itself, as SentencePiece does its user-defined pieces."""
+        for token in tokens:
+            self._added.pop(token, None)
+            self._scores[token] = 0.0
 
     def _forms(self, token: str, where: str) -> list[str]:
         """Return a token as the model's pieces spell it: inside a word, and at a word's start."""
@@ -110,7 +117,7 @@ class ExtendedVocabulary:
     def tokenizer(self) -> Tokenizer:
         model, ids = dict(self._model), self.ids
         if model["type"] == "Unigram":
-            scores = dict(model["vocab"]) | dict.fromkeys(self.new_pieces, self.best_score)
+            scores = dict(model["vocab"]) | dict.fromkeys(self.new_pieces, self.best_score) | self._scores
             by_id = {token_id: piece for piece, token_id in ids.items()}
             pieces = (by_id.get(token_id, f"<unused_{token_id}>") for token_id in range(max(by_id) + 1))
             model["unk_id"] = ids[model["vocab"][model["unk_id"]][0]]

@@ -65,15 +65,12 @@ class OpusTokenizer(Seq2SeqTokenizer):
 
     def encode_texts(self, texts: Sequence[str]) -> list[Tokens]:
         """Look pieces up by their text, since vocab.json may have a character that this side's model lacks."""
+
+        def token_id(piece: str) -> int | None:
+            return self.unknown_id if piece in self._controls else self._ids.get(piece, self.unknown_id)
+
         encodings = self._encoder.encode_batch(list(texts), add_special_tokens=False)
-        ids = (
-            [
-                self.unknown_id if piece in self._controls else self._ids.get(piece, self.unknown_id)
-                for piece in encoding.tokens
-            ]
-            for encoding in encodings
-        )
-        return [np.array(tokens, np.int32) for tokens in ids]
+        return [np.array(list(map(token_id, encoding.tokens)), np.int32) for encoding in encodings]
 
     def _target_tag_ids(self, tag: str) -> list[int]:
         return [self._ids[tag]]
@@ -84,10 +81,8 @@ class OpusTokenizer(Seq2SeqTokenizer):
 
     def with_tokens(self, tokens: Mapping[str, str], languages: Sequence[str]) -> NewTokens:
         """transformers has no other class for two SentencePiece models, so they are extended in their own format."""
-        files, vocabulary = (
-            dict(read_tokenizer_files(self._vocabulary_folder)),
-            ExtendedVocabulary(self._original, self._ids),
-        )
+        files = dict(read_tokenizer_files(self._vocabulary_folder))
+        vocabulary = ExtendedVocabulary(self._original, self._ids)
         self._add_languages(vocabulary, languages)
         related, ids = vocabulary.related, vocabulary.ids
         for name, side in ((SOURCE_PIECES, self._original), (_TARGET_PIECES, self.target_side._original)):

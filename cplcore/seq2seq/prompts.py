@@ -234,9 +234,10 @@ class Seq2SeqTokenizer(ModelTokenizer):
                 log.info("the new tag %s starts from %s", tag, start)
 
     def with_tokens(self, tokens: Mapping[str, str], languages: Sequence[str]) -> NewTokens:
-        in_pieces = set(self.target_tags) if self._has_tokenizer_json else set()  # where they keep their word mark
-        vocabulary = ExtendedVocabulary(self._original, self._ids, self._controls - in_pieces)
+        vocabulary = ExtendedVocabulary(self._original, self._ids, self._controls)
         self._add_languages(vocabulary, languages)
+        if self.target_tags and len(self._target_tag_ids(self.target_tags[0])) > 1:  # MADLAD-400's follow a word mark
+            vocabulary.as_pieces(filter(TARGET_TAG_FORM.fullmatch, vocabulary.ids))
         vocabulary.add_tokens(tokens)
         tokenizer, eos = vocabulary.tokenizer(), self._pieces[self._eos_id]
         if not self._has_tokenizer_json:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cplcore import Model, UserError, read_corpus, train, translate
 from cplcore.corpus.languages import find_language, language_name, require_two_languages, same_language
+from cplcore.prompts.tokens import write_tokenizer_files
 from cplcore.seq2seq.prompts import split_prompt
 from cplcore.seq2seq.vocabulary import M2M_TAGS, MBART_TAGS, NLLB_TAGS, find_tag
 from cplcore.settings import Direction
@@ -145,6 +146,27 @@ def test_madlad_is_told_its_target_by_one_tag_at_the_start(write_t5, tmp_path):
     assert model.prompter.with_direction("a", Direction("en", "zh-TW")) == "<2zh_Hant> a"
     with pytest.raises(UserError, match="no tag for Dutch"):
         translate(Model(tmp_path, src_lang="en", tgt_lang="nl"), ["the door"])
+
+
+def test_a_language_is_added_to_madlad_and_the_others_keep_their_tokens(write_t5, tmp_path):
+    from transformers import AutoTokenizer
+
+    reference = write_t5(user_defined_symbols=["<2fr>", "<2de>"])
+    model = Model(tmp_path, **LANGUAGES)
+    with model.with_new_tokens(None, ["gsw"]):
+        (tmp_path / "new").mkdir()
+        write_tokenizer_files(tmp_path / "new", model.tokenizer_files)
+        (old,), (new,) = (
+            read_corpus(["the door"], **LANGUAGES),
+            read_corpus(["the door <2gsw>"], src_lang="en", tgt_lang="gsw"),
+        )
+        assert source_and_prefix(model, old, "sent")[0] == [*reference.encode("<2fr> the door"), 1]
+        source, _ = source_and_prefix(model, new, "sent")
+    assert source.count(len(reference)) == 1  # the one in the text stays text
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "new")("<2gsw> the door")["input_ids"][:-1]
+    assert (
+        source[: len(theirs)] == theirs == [reference.piece_to_id("▁"), len(reference), *reference.encode("the door")]
+    )
 
 
 @pytest.mark.parametrize(("resaved", "legacy"), [(False, True), (True, True), (True, False)])
