@@ -243,18 +243,18 @@ def _head_backward_op(
     temperature: float,
     smoothing: float,
     softcap: float | None,
-    vocab: int,
     with_weight: bool,
     backend: str,
+    vocab: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of the weight (empty unless `with_weight`) and of the bias (zero without one).
 
-    They may be just the first of the `vocab` classes.
+    Given a `vocab`, the weight and the bias are just those of its first classes.
 
     The chunks are of classes, not of rows: each finishes its part of the gradient in one product, so there
     is no float32 accumulator as large as the head, and no repeated rounding.
     """
-    softmax, targets = Softmax(temperature, smoothing, softcap), targets.contiguous()
+    vocab, softmax, targets = vocab or len(weight), Softmax(temperature, smoothing, softcap), targets.contiguous()
     kernels = _choose(backend, hidden, vocab, softmax)
     grad_weight, grad_bias = _empty_head_grads(weight, with_weight)
     if len(hidden) == 0:
@@ -299,7 +299,7 @@ def _linear_backward(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Te
     if head_inputs:
         hidden, weight, bias, stats = head_inputs
         grad_weight, grad_bias = _head_backward_op(
-            grad_output, hidden, weight, bias, targets, stats, *softmax, len(weight), trains_weight, backend
+            grad_output, hidden, weight, bias, targets, stats, *softmax, trains_weight, backend
         )
     return (
         (grad_hidden * grad_output[:, None]).to(dtype) if trains_hidden else None,
@@ -317,7 +317,7 @@ def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *opt
 
 @_head_backward_op.register_fake
 def _(grad_output: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, with_weight, _ = rest
+    with_weight = rest[6]  # counted from the front, since `vocab` may be left out
     return _empty_head_grads(weight, with_weight)
 
 
@@ -363,6 +363,6 @@ def logprobs_with_trained_rows(
     inputs = hidden.detach(), weight[padded], None if bias is None else bias[padded], classes[targets], stats
 
     def head_backward(grad_output: Tensor) -> Tensor:
-        return _head_backward_op(grad_output, *inputs, *softmax, vocab, True, backend)[0]
+        return _head_backward_op(grad_output, *inputs, *softmax, True, backend, vocab)[0]
 
     return _RowGradient.apply(logprobs, rows, head_backward)
