@@ -136,8 +136,8 @@ def prepacked_weights(model: Network) -> Iterator[None]:
 
     The weights must not change in the block. An inner block uses those of an outer one.
     """
-    is_small = sum(weight.nbytes for weight in model.parameters()) <= _MAX_PREPACKED_BYTES
-    if model.packed_head is not None or model.compiled or model.is_quantized or not (is_small and can_pack(model.head)):
+    is_wanted = model.packed_head is None and can_pack(model.head) and not (model.compiled or model.is_quantized)
+    if not is_wanted or sum(weight.nbytes for weight in model.parameters()) > _MAX_PREPACKED_BYTES:
         yield
         return
     is_fused = model.kernels.lora == "triton"  # the fused LoRA product takes only plain weights

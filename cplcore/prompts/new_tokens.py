@@ -13,11 +13,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from cplcore.prompts.vocabulary import NEVER_CHOSEN, WORD_MARK
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import read_lines
 
-WORD_MARK, _BYTE_LEVEL_SPACE = "▁", "Ġ"
-_NEVER = -1e9  # a unigram score that never wins
+_BYTE_LEVEL_SPACE = "Ġ"
 
 
 def read_tokens(path: Path) -> dict[str, str]:
@@ -94,7 +94,7 @@ class ExtendedVocabulary:
                     self._add_whole(token, special=False)
             elif token not in self._added and not self.ids.keys() & (forms := self._forms(token, where)):
                 pieces += forms
-        if self._model["type"] == "BPE":  # it reaches a piece only by joining two others, from the characters up
+        if pieces and self._model["type"] == "BPE":  # it builds a piece by joining two others, from the characters up
             self._add_pieces(character for piece in pieces for character in piece)
             model = self.tokenizer().model
             pieces = [joined for piece in pieces for joined in accumulate(part.value for part in model.tokenize(piece))]
@@ -121,7 +121,7 @@ class ExtendedVocabulary:
             by_id = {token_id: piece for piece, token_id in ids.items()}
             pieces = (by_id.get(token_id, f"<unused_{token_id}>") for token_id in range(max(by_id) + 1))
             model["unk_id"] = ids[model["vocab"][model["unk_id"]][0]]
-            model["vocab"] = [[piece, scores.get(piece, _NEVER)] for piece in pieces]
+            model["vocab"] = [[piece, scores.get(piece, NEVER_CHOSEN)] for piece in pieces]
         else:
             halves = ((piece[:cut], piece[cut:]) for piece in self._mergeable for cut in range(1, len(piece)))
             merges = dict.fromkeys([*map(tuple, model["merges"]), *halves])  # the new ones come last

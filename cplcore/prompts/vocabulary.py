@@ -64,7 +64,8 @@ def _add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: dict[str, Any
 #
 # Their few fields are read directly, because sentencepiece's schema needs a newer protobuf than COMET allows.
 
-_SPACE = "▁"
+WORD_MARK = "▁"
+NEVER_CHOSEN = -1e9  # a unigram score that never wins
 # Field numbers and values from sentencepiece_model.proto.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
@@ -116,7 +117,7 @@ def _tokenizer_model(pieces: list[_Piece], trainer: dict[int, Any], unknown_id: 
     model_type, byte_fallback = trainer.get(_MODEL_TYPE, _UNIGRAM), bool(trainer.get(_BYTE_FALLBACK))
     if model_type == _UNIGRAM:
         # Unigram would find `</s>` in a user's text, so such pieces get a score that never wins.
-        scored = [(piece.text, piece.score if piece.type == _NORMAL else -1e9) for piece in pieces]
+        scored = [(piece.text, piece.score if piece.type == _NORMAL else NEVER_CHOSEN) for piece in pieces]
         return models.Unigram(scored, unknown_id, byte_fallback)
     if model_type != _BPE:
         raise ValueError("only BPE and unigram models are supported")
@@ -158,14 +159,14 @@ def read_sentencepiece(path: Path, config: dict[str, Any], keeps_first_space: bo
     has_prefix = bool(config.get("add_prefix_space", normalizer.get(_DUMMY_PREFIX, True)))
     if config.get("legacy", True):  # as in transformers, a space then also follows each control token
         if has_prefix:
-            steps.append(normalizers.Prepend(_SPACE))
-        steps.append(normalizers.Replace(" ", _SPACE))
+            steps.append(normalizers.Prepend(WORD_MARK))
+        steps.append(normalizers.Replace(" ", WORD_MARK))
     else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if has_prefix else "never", split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(WORD_MARK, "first" if has_prefix else "never", split=False)
     tokenizer.normalizer = normalizers.Sequence(steps)
     strip_prefix = decoders.Strip(" ", int(has_prefix))
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip_prefix]
+        [decoders.Replace(WORD_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), strip_prefix]
     )
     added = (piece for piece in pieces if piece.type in (_UNKNOWN, _CONTROL, _USER_DEFINED))
     tokenizer.add_tokens([AddedToken(p.text, normalized=False, special=p.type != _USER_DEFINED) for p in added])

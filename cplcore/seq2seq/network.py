@@ -143,11 +143,8 @@ class EncoderDecoder(Network):
 
     def _run_stack(self, side: str, rows: StackInputs, encoded: Tensor | None, caches: Sequence[Tensor]) -> Tensor:
         if side == "encoder":
-            table, stack, layers = (
-                "source_embedding",
-                self.encoder_ends,
-                list(self.layers)[: self.config.encoder.layers],
-            )
+            table, stack = "source_embedding", self.encoder_ends
+            layers = list(self.layers)[: self.config.encoder.layers]
         else:
             table, stack, layers = "embedding", self.decoder_ends, self.decoder_layers
         rates = self.config.inner_dropout if self.dropout else InnerDropout()

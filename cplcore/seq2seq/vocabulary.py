@@ -22,7 +22,7 @@ from cplcore.corpus.languages import (
     require_language,
     shared_code,
 )
-from cplcore.prompts.vocabulary import listed_tokens, named_tokens, read_sentencepiece
+from cplcore.prompts.vocabulary import NEVER_CHOSEN, listed_tokens, named_tokens, read_sentencepiece
 from cplcore.runtime.errors import UserError
 from cplcore.runtime.text import read_json_object, refuse_lfs_pointers
 
@@ -196,8 +196,8 @@ def _with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
     """Turn byte fallback on. transformers' conversion of mT5's file keeps its bytes, but as ordinary pieces."""
     spec = json.loads(tokenizer.to_str())
     model = spec["model"] | {"byte_fallback": True}
-    if isinstance(model["vocab"], list):  # a score that never wins, so that `<0x41>` in a text stays text
-        model["vocab"] = [[piece, -1e9 if piece in _BYTE_PIECES else score] for piece, score in model["vocab"]]
+    if isinstance(model["vocab"], list):  # so that `<0x41>` in a text stays text
+        model["vocab"] = [[piece, NEVER_CHOSEN if piece in _BYTE_PIECES else score] for piece, score in model["vocab"]]
     decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spec["decoder"]]}
     return Tokenizer.from_str(json.dumps(spec | {"model": model, "decoder": decoder}))
 

@@ -27,6 +27,10 @@ _FEWEST_TOKENS = 256  # that a pass of any use has
 _MAX_SIMULATED_STEPS = 1000  # a longer run is judged by these
 
 
+def _capacity_of(gigabytes: float) -> int:
+    return int(USABLE_SHARE * gigabytes * 1e9)
+
+
 def _estimate(
     model: Model, running: KernelSettings, settings: TrainSettings, device: torch.device, quantized: bool
 ) -> Callable[[int, int | None, int], tuple[Footprint, int, bool]]:
@@ -47,7 +51,7 @@ def _describe_fit(
     plan: Plan, model: Model, running: KernelSettings, world_sizes: list[int], settings: TrainSettings, gigabytes: float
 ) -> str:
     """Say whether the run fits a GPU, or else try options, from those that cost least."""
-    capacity, changes = int(USABLE_SHARE * gigabytes * 1e9), dict[str, Any]()
+    capacity, changes = _capacity_of(gigabytes), dict[str, Any]()
     attempts = [changes]
     if settings.micro_batch_tokens:
         attempts.append(changes := changes | {"micro_batch_tokens": None})
@@ -94,9 +98,7 @@ def describe_plan(
     """Return a table of tokens and memory. The device that `running` or `gpu_memory` names need not be here."""
     device = _GPU if running.device == "cuda" or gpu_memory else pick_device(running.device)
     is_unknown = device.type == "cuda" and not (gpu_memory or torch.cuda.is_available())
-    capacity = (
-        int(USABLE_SHARE * gpu_memory * 1e9) if gpu_memory else sys.maxsize if is_unknown else gpu_capacity(device)
-    )
+    capacity = _capacity_of(gpu_memory) if gpu_memory else sys.maxsize if is_unknown else gpu_capacity(device)
     world_sizes = world_sizes or ([1, 2, 4, 8] if device.type == "cuda" else [1])
     estimate, dtype = _estimate(model, running, settings, device, model.is_quantized), pick_dtype(running.dtype, device)
 
@@ -110,8 +112,9 @@ def describe_plan(
         for group in chain.from_iterable(steps)
     )
     columns, groups = [], list(chain(*steps)) if settings.is_online else plan.groups
+    tokens = needed_tokens(plan, settings)
     for ranks in world_sizes:
-        memory, budget, checkpointing = estimate(ranks, capacity, needed_tokens(plan, settings))
+        memory, budget, checkpointing = estimate(ranks, capacity, tokens)
         budget = settings.micro_batch_tokens or budget
         batches = (batch for step in steps for share in passes_by_rank(step, ranks, budget) for batch in share)
         passes = [packed_tokens(chain.from_iterable(group.completions for group in batch)) for batch in batches]
