@@ -197,7 +197,7 @@ def test_an_untuned_t5_is_never_given_context_unasked(tmp_path):
 
 @pytest.mark.slow
 def test_a_few_steps_with_context_do_not_count_as_having_learned_it(cpl, tmp_path):
-    """The quickstart's test shows the other side: a model that has learned it is evaluated under both conditions."""
+    """The demo's test shows the other side: a model that has learned it is evaluated under both conditions."""
     rows = write_jsonl(tmp_path / "rows.jsonl", read_jsonl(DEMO["sft"])[:8])
     for name, options in {"both": {}, "ctx": {"condition": "ctx"}}.items():
         job = {"objective": "sft", "model": T5, "data": rows, "max_steps": 1, "lr": 1e-5, **LANGUAGES, **options}
@@ -240,6 +240,20 @@ def test_a_held_out_sentence_is_known_in_another_unicode_form(cpl, tmp_path):
     printed = cpl("corpus", write_jsonl(tmp_path / "rows.jsonl", rows), out=tmp_path / "split").err
     assert read_jsonl(tmp_path / "split/sft.jsonl")[0]["context_only"] and "sft: 1 sentences" in printed
     assert "not read" not in cpl("corpus", tmp_path / "split/sft.jsonl").err
+
+
+@pytest.mark.parametrize(("condition", "still_reads_context"), [("both", True), ("sent", False)])
+def test_only_training_without_context_can_take_the_verdict_back(
+    cpl, t5_job, tmp_path, monkeypatch, condition, still_reads_context
+):
+    """On a few sentences that the model has just been trained on, `ctx` can be far behind by chance."""
+    for name, tolerance, options in (
+        ("first", 101, {}),
+        ("second", -101, {"adapter": tmp_path / "first/adapter", "condition": condition}),
+    ):
+        monkeypatch.setattr("cplcore.training.results._MAX_CHRF_LOST", tolerance)
+        cpl("train", **t5_job, **options, out=tmp_path / name)
+    assert ("learned_context" in (tmp_path / "second/adapter/cpl.json").read_text()) == still_reads_context
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": "pairs"}, {"batch_size": 1}], ids=str)

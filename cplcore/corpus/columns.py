@@ -262,7 +262,7 @@ def rows_to_segments(path: Path | InMemory, rows: Iterable[Row], files: CorpusFi
             if columns is not last_columns and len(reported) <= _MAX_UNREAD_NAMES:
                 unread = [index for index in columns.unread if index not in chain(*_post_edit_columns(columns.names))]
                 if new := [columns.names[index] for index in unread if columns.names[index] not in reported]:
-                    message = "%s: %d of the columns or keys are not read: %s (a prompt file may name them)"
+                    message = "%s: %d of the columns or keys are not read: %s (but a prompt file or a metric may)"
                     log.info(message, where, len(new), quote_names(new))
                 reported.update(new)
                 last_columns = columns

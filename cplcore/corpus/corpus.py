@@ -18,7 +18,7 @@ from cplcore.runtime.text import InMemory
 from cplcore.settings import CorpusFiles, Direction
 
 Data = StrPath | CorpusFiles | Iterable[Any]  # a file, several that make one corpus, or items in memory
-CONTEXT_ONLY = "context_only"  # the field that marks a split's row whose text is held out
+CONTEXT_ONLY = "context_only"  # the field that marks a row as no more than its neighbours' context
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
 _SUSPICIOUS_DOCUMENT_LENGTH = 2000  # segments between blank lines, on average
 
@@ -40,6 +40,10 @@ class Fields(dict[str, Any]):
     def __init__(self, where: str = "", values: Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__((name, value if isinstance(value, str) else _as_json(value)) for name, value in values)
         self.where = where
+
+    def is_true(self, name: str) -> bool:
+        """Return whether a column is set to true, as JSON, a spreadsheet or pandas writes that."""
+        return str(self.get(name)).lower() in ("true", "1", "1.0")
 
     def text(self, name: str) -> str:
         """Return a column's value as text, or "" if it has none. Case and punctuation in the name do not matter."""
@@ -106,6 +110,10 @@ class Sentence:
     def name(self) -> str:
         return f"{self.doc or ''}#{self.index}"
 
+    @property
+    def is_context_only(self) -> bool:
+        return self.fields.is_true(CONTEXT_ONLY)
+
     def preceding(self) -> Iterator[Segment]:
         """Yield the document's earlier segments that have a source, nearest first."""
         earlier = range(self.index - 1, -1, -1) if self.doc is not None else ()
@@ -153,10 +161,10 @@ class Corpus(list[Sentence]):
     def complete_sentences(self) -> list[Sentence]:
         """Return the sentences to learn from, which have both sides. The others still serve as context."""
         self.require_references()
-        complete = [sentence for sentence in self if sentence.segment.is_complete]
+        complete = [sentence for sentence in self if sentence.segment.is_complete and not sentence.is_context_only]
         if not complete:
             raise UserError(f"{self.name}: no row has both a source and a reference")
-        if dropped := sum(not (sentence.segment.is_complete or sentence.fields.get(CONTEXT_ONLY)) for sentence in self):
+        if dropped := sum(not (sentence.segment.is_complete or sentence.is_context_only) for sentence in self):
             log.warning("%s: dropped %d of %d rows with an empty side", self.name, dropped, len(self))
         return complete
 
@@ -197,8 +205,7 @@ def with_bad_sources_emptied(segments: Iterable[Segment], name: object) -> Itera
     count = 0
     try:
         for row in segments:
-            is_marked = str(row.fields.get("is_bad_source")).lower() in ("true", "1", "1.0")
-            if is_marked or (row.src or row.ref or "").startswith("CANARY GUID"):
+            if row.fields.is_true("is_bad_source") or (row.src or row.ref or "").startswith("CANARY GUID"):
                 count += 1
                 row = row._replace(src="", ref=None, more_refs=())
             yield row

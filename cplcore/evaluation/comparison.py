@@ -109,7 +109,7 @@ class Entry:
             seeds = _seeds_json(dict(zip(output.seeds, ratios, strict=True)))
             return runs[0] | {"length_ratio": _mean(ratios), "shares": shares} | seeds
         texts = [output.texts[index] for index in indices]
-        sources = [self.evaluation.sources[index] for index in indices]
+        sources = list(map(self.evaluation.sources_to_translate().__getitem__, indices))
         references = [self.evaluation.references[index] for index in indices]
         ratio, relative_to = relative_length(texts, sources, references)
         has_sources = "copied" in output.counts
@@ -187,6 +187,12 @@ def main_rivals(entries: Sequence[Entry]) -> dict[Entry, Entry]:
     """Return what each output's verdict is against: the baseline's output, or with only one system, its `sent` one."""
     role = "baseline" if any("baseline" in entry.rivals for entry in entries) else "sent"
     return {entry: entry.rivals[role] for entry in entries if role in entry.rivals}
+
+
+def featured_entry(entries: Sequence[Entry]) -> Entry:
+    """Return the output that a report opens on: the last system's, as recipes end with the one that they are about."""
+    rivals = main_rivals(entries)
+    return max(reversed(rivals), key=lambda entry: entry.condition in MAIN_CONDITIONS, default=entries[-1])
 
 
 def differences_json(entries: Sequence[Entry], by_direction: Mapping[str, Sequence[Entry]]) -> JsonDict:

@@ -1,6 +1,7 @@
 """Evaluating a model: its translations under each condition, and its use of context."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -71,7 +72,10 @@ class _CorpusEvaluation:
 
     def run(self, folder: RunFolder) -> None:
         model, card, journal = self.model, self.card, folder.journal
-        outputs = self.generator.translate(card.sentences, self.conditions, journal)
+        sentences = card.sentences
+        if not model.prompting.target_before:  # or a row's translation is context too
+            sentences = [replace(s, src="") if s.is_context_only else s for s in sentences]
+        outputs = self.generator.translate(sentences, self.conditions, journal)
         for condition, translations in outputs.items():
             self._add(condition, translations)
         folder.record |= self.generator.record()

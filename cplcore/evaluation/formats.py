@@ -65,30 +65,31 @@ class Table:
         return [any(isinstance(cell, Number) for cell in column) for column in zip(*self.rows, strict=True)]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(" ", text)
 
 
-def _tabulate(table: Table, escape: Callable[[str], str], style: str) -> str:
+def _tabulate(table: Table, escape: Callable[[str], str], style: str, header: Sequence[str] = ()) -> str:
     # Marks stand in front, so that the digits of a column line up.
     rows = [
         [escape(cell if isinstance(cell, str) else f"{cell.marks} {cell.text}{cell.interval}".strip()) for cell in row]
         for row in table.rows
     ]
     alignment = ["right" if numeric else "left" for numeric in table.numeric()]
-    return tabulate(rows, [escape(name) for name in table.header], style, disable_numparse=True, colalign=alignment)
+    return tabulate(rows, header or list(map(escape, table.header)), style, disable_numparse=True, colalign=alignment)
 
 
 def as_text(tables: Sequence[Table]) -> str:
     parts = []
     for table in tables:
-        note = textwrap.wrap(_printable(table.note), _NOTE_WIDTH, break_on_hyphens=False)
-        parts.append("\n".join([table.title, _tabulate(table, _printable, "simple"), *note]))
+        note = textwrap.wrap(printable(table.note), _NOTE_WIDTH, break_on_hyphens=False)
+        header = [printable(name).replace(":", ":\n") for name in table.header]  # a user's metric has a long name
+        parts.append("\n".join([table.title, _tabulate(table, printable, "simple", header), *note]))
     return "\n\n".join(parts)
 
 
 def _escape_markdown(text: str) -> str:
-    return html.escape(re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", _printable(text)), quote=False)
+    return html.escape(re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", printable(text)), quote=False)
 
 
 def as_markdown(tables: Sequence[Table]) -> str:
@@ -99,7 +100,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    return "".join(_LATEX_ESCAPES.get(character, character) for character in _printable(text))
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in printable(text))
 
 
 def as_latex(tables: Sequence[Table]) -> str:
@@ -112,7 +113,7 @@ def as_latex(tables: Sequence[Table]) -> str:
 
 
 def _escape_formula(text: str) -> str:
-    text = _printable(text)
+    text = printable(text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

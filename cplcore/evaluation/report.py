@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 
 from cplcore import __version__
 from cplcore.evaluation import comparison, tables
-from cplcore.evaluation.comparison import MAIN_CONDITIONS, Entry, JsonDict, SegmentGains, finite
+from cplcore.evaluation.changes import rule_changes
+from cplcore.evaluation.comparison import Entry, JsonDict, SegmentGains, finite
 from cplcore.evaluation.formats import Table, as_csv, as_latex, as_markdown, as_text
 from cplcore.evaluation.results import DETAILS_FILE, Evaluation
 from cplcore.evaluation.tables import Published, with_seed_columns
@@ -65,6 +66,7 @@ class Report:
             by_direction[name] = comparison.list_entries(narrowed, baselines, standalone)
         self._is_mix = any(len(evaluation.directions) > 1 for evaluation in evaluations.values())
         self._gains = list(comparison.segment_gains(evaluations.values(), entries))
+        self._changes = rule_changes(comparison.featured_entry(entries)) if entries else []
         for entry in entries:
             if entry.length_warning:
                 log.warning("%s", entry.length_warning)
@@ -111,7 +113,8 @@ class Report:
         self._spreadsheet = [with_seed_columns(stacked)] if stacked else self._tables[:1]
 
     def __str__(self) -> str:
-        return as_text([table for table in self._tables if table not in self._printed_last] + self._printed_last)
+        text = as_text([table for table in self._tables if table not in self._printed_last] + self._printed_last)
+        return "\n\n".join([text, *map(str, sorted(self._changes, key=lambda change: bool(change.example)))])
 
     def files(self) -> Iterator[tuple[str, Iterable[str]]]:
         """Yield the name and the lines of each of the report's files."""
@@ -126,6 +129,7 @@ class Report:
         script = _read_template("word_diff.js") + _read_template("page.js")
         return _page_template().render(
             note=self._background.note,
+            changes=self._changes,
             leading=self._tables[: self._above_charts],
             tables=[*self._tables[self._above_charts :], *self._background.tables],
             histograms=list(map(_gains_chart, self._gains)),
@@ -198,8 +202,7 @@ def _page_data(entries: Sequence[Entry], by_direction: Mapping[str, Sequence[Ent
         checks = {ids[e.name]: e.checks.get("directions", {}).get(direction, e.checks) for e in entries}
         return {"direction": direction, "scores": scores, "checks": checks, "pairs": pairs}
 
-    # The page opens on the last system, as recipes end with the one that they are about.
-    selected = max(reversed(rivals), key=lambda entry: entry.condition in MAIN_CONDITIONS, default=entries[-1])
+    selected = comparison.featured_entry(entries)
     data = _page_outputs(entries) | {
         "views": [view(direction, group) for direction, group in {"": entries, **by_direction}.items()],
         "lowerIsBetter": sorted({metric for entry in entries for metric in entry.evaluation.lower_is_better}),

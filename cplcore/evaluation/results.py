@@ -5,6 +5,7 @@ Stored evaluations are combined in three ways: as the directions of one system, 
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ class Output(BaseModel):
     scores: dict[str, Estimate] = {}
     segment_merits: list[float] = []  # the lead metric's scores, negated where lower is better; NaN where not scored
     cut_off: list[bool] = []  # for each segment; empty for a file, and in release 1
+    passes: dict[str, list[bool | None]] = {}  # by each metric that only passes or fails a segment
     # These two are set for --hyp, where a model's folder gives one system with several conditions.
     system: str = ""
     condition: str = ""
@@ -58,9 +60,14 @@ class Evaluation(BaseModel):
     docs: list[str | None] = []
     sources: list[str] = []
     references: list[str | None] = []
+    context_only: list[bool] = []  # for each segment
     outputs: dict[str, Output] = {}
     cxmi: dict[str, Estimate] = {}
     contrastive: list[Accuracy] = []
+
+    def sources_to_translate(self) -> list[str]:
+        """Return the sources, with a blank in place of each that is only context."""
+        return ["" if is_context else src for src, is_context in zip_longest(self.sources, self.context_only)]
 
     def in_direction(self, name: str) -> "Evaluation":
         """Return this evaluation with one direction's scores in place of the means."""
@@ -82,6 +89,7 @@ class Evaluation(BaseModel):
         if stored.outputs and not stored.directions:
             stored.directions = [*direction_names([Direction(*legacy.evaluation_languages(folder))]).values()]
             stored.segment_directions = stored.directions * len(stored.sources)
+        stored.context_only = stored.context_only or [False] * len(stored.sources)
         return stored
 
 
@@ -137,7 +145,7 @@ def joined_evaluation(by_direction: Mapping[str, Evaluation]) -> Evaluation:
             for accuracy in part.contrastive
         ],
     }
-    for field in ("directions", "segment_directions", "docs", "sources", "references"):
+    for field in ("directions", "segment_directions", "docs", "sources", "references", "context_only"):
         joined[field] = [value for part in parts for value in getattr(part, field)]
     return parts[0].model_copy(update=joined)
 

@@ -100,6 +100,7 @@ class Scorecard:
             docs=[sentence.doc for sentence in sentences],
             sources=[sentence.src for sentence in sentences],
             references=[sentence.ref for sentence in sentences],
+            context_only=[sentence.is_context_only for sentence in sentences],
         )
 
     def _prepare_metrics(self, corpus: Corpus, cxmi: bool) -> None:
@@ -119,7 +120,7 @@ class Scorecard:
 
     def add(self, name: str, texts: Sequence[str], cut_off: Sequence[bool] = ()) -> Output:
         evaluation = self.evaluation
-        faults = count_faults(texts, evaluation.sources, evaluation.references, self._has_sources)
+        faults = count_faults(texts, evaluation.sources_to_translate(), evaluation.references, self._has_sources)
         counts = {"empty": faults["empty"]}
         if self._has_sources:
             counts["copied"] = faults["copied"]
@@ -149,6 +150,8 @@ class Scorecard:
         for output, rows in zip(outputs, statistics, strict=True):
             output.scores[name] = resampling.estimate(rows, metric.aggregate, metric.signature_in, metric.left_out)
             output.counts |= {f"{name}: {what}": n for what, n in metric.counts(rows[scored].sum(0)).items()}
+            if passes := metric.passes(rows[scored]):
+                output.passes[name] = list(map(dict(zip(scored, passes, strict=True)).get, range(len(rows))))
             if name == self.evaluation.lead_metric:
                 merits = np.full(len(rows), np.nan)
                 merits[scored] = segment_merits(metric, rows[scored])
@@ -168,7 +171,7 @@ def _with_references_in_use(corpus: Corpus, all_references: bool) -> list[Senten
     rows = []
     for sentence, *further in zip(corpus, *corpus.further_references, strict=True):
         texts = sentence.ref, *(sentence.segment.more_refs if all_references else ()), *further
-        rows.append([text for text in texts if text and text.strip()])
+        rows.append([text for text in texts if text and text.strip() and not sentence.is_context_only])
     sentences = with_references(corpus, [references[0] if references else None for references in rows])
     for sentence, references in zip(sentences, rows, strict=True):
         sentence.document[sentence.index] = sentence.segment._replace(more_refs=tuple(references[1:]))
@@ -177,10 +180,11 @@ def _with_references_in_use(corpus: Corpus, all_references: bool) -> list[Senten
 
 def _counted_segments(sentences: Sequence[Sentence]) -> list[int]:
     """Return the segments that have a reference; failing that, those that have a source; failing that, all."""
-    counted = [index for index, sentence in enumerate(sentences) if sentence.ref is not None]
-    if counted and (missing := len(sentences) - len(counted)):
-        log.warning("%d of %d segments have no reference, and are not scored", missing, len(sentences))
-    return counted or [i for i, sentence in enumerate(sentences) if sentence.src] or list(range(len(sentences)))
+    rows = {index: sentence for index, sentence in enumerate(sentences) if not sentence.is_context_only}
+    counted = [index for index, sentence in rows.items() if sentence.ref is not None]
+    if counted and (missing := len(rows) - len(counted)):
+        log.warning("%d of %d segments have no reference, and are not scored", missing, len(rows))
+    return counted or [index for index, sentence in rows.items() if sentence.src] or list(range(len(sentences)))
 
 
 # ---- `cpl eval --hyp` ----

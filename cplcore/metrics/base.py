@@ -45,6 +45,10 @@ class Metric:
         """Return the counts that are reported beside the score."""
         return {}
 
+    def passes(self, rows: Statistics) -> list[bool | None]:
+        """If the metric has only passed or failed each segment, return which, with None where it does not apply."""
+        return []
+
     def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
         """Return scores from 0 to 1 under the metric's name and its parts' names, and 0 or 1 under any `tallies`."""
         raise NotImplementedError
@@ -65,6 +69,10 @@ class RatioMetric(Metric):
     def counts(self, sums: Statistics) -> dict[str, int]:
         return {name: round(count) for name, count in zip(self.tallies, sums[2:].tolist(), strict=True)}
 
+    def passes(self, rows: Statistics) -> list[bool | None]:
+        is_rule = self.scale == 100 and np.isin(rows[:, :2], (0, 1)).all()
+        return [bool(passed) if applies else None for passed, applies in rows[:, :2]] if is_rule else []
+
     def _table(self, rows: Sequence[Sequence[float]]) -> Statistics:
         return np.array(rows, np.float64).reshape(len(rows), 2 + len(self.tallies))
 
@@ -72,8 +80,12 @@ class RatioMetric(Metric):
 class MeanMetric(RatioMetric):
     """A metric that reports the mean of its `score_candidates`."""
 
+    def applies_to(self, sentence: Sentence) -> bool:
+        """Return whether the sentence counts in the mean."""
+        return sentence.ref is not None or not self.needs_reference
+
     def statistics(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> Statistics:
-        scored = [i for i, sentence in enumerate(sentences) if sentence.ref is not None or not self.needs_reference]
+        scored = [i for i, sentence in enumerate(sentences) if self.applies_to(sentence)]
         rows = self._table([[0] * (2 + len(self.tallies))] * len(sentences))
         if scored:
             columns = self.score_candidates([sentences[i] for i in scored], [outputs[i] for i in scored])

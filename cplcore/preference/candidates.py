@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cplcore.corpus.corpus import CONTEXT_ONLY, Corpus, Segment, Sentence, no_references, place_in_documents
+from cplcore.corpus.corpus import Corpus, Segment, Sentence, no_references, place_in_documents
 from cplcore.method import Condition
 from cplcore.metrics import COMET_WITH_CONTEXT, part_names
 from cplcore.metrics.base import Metric
@@ -84,7 +84,7 @@ def usable_sentences(corpus: Corpus, needs_reference: bool) -> list[Sentence]:
         if all(sentence.ref is None for sentence in corpus):
             raise UserError(f"{no_references(corpus.name)}; {_NO_REFERENCE_ADVICE}")
         return corpus.complete_sentences()
-    sentences = [sentence for sentence in corpus if not sentence.fields.get(CONTEXT_ONLY)]
+    sentences = [sentence for sentence in corpus if not sentence.is_context_only]
     if not (with_source := [sentence for sentence in sentences if sentence.src.strip()]):
         raise UserError(f"{corpus.name}: no row has a source")
     if dropped := len(sentences) - len(with_source):

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from cplcore.corpus.columns import MT_COLUMNS, POST_EDIT_COLUMNS, ColumnValues, cell_text, find_columns
-from cplcore.corpus.corpus import CONTEXT_ONLY, Corpus, Sentence, normalize_column, with_references
+from cplcore.corpus.corpus import Corpus, Sentence, normalize_column, with_references
 from cplcore.corpus.formats import CSV, TABBED, TSV, detect_format, read_json_rows
 from cplcore.prompts.conversations import PROMPT_KEYS, first_key
 from cplcore.runtime.errors import UserError, log
@@ -66,7 +66,7 @@ def edited_sentences(corpus: Corpus) -> list[tuple[Sentence, str]]:
     finals = [(edit or "").strip() or output for edit, output in zip(edits, outputs, strict=True)]
     edited, others = [], Counter[str]()
     for sentence, output in zip(with_references(corpus, finals), outputs, strict=True):
-        if sentence.fields.get(CONTEXT_ONLY):
+        if sentence.is_context_only:
             continue
         if not (sentence.src.strip() and output):
             others["without a source or a machine translation"] += 1

@@ -43,7 +43,8 @@ class TrainedWeights:
         self.model, self.network, self.settings, self.out = model, trainer.network, trainer.settings, out
         base = model.open_weights().fingerprint if self.settings.lora_rank else None
         self.metadata = AdapterMetadata.from_json(prompting_to_record(model, plan.directions, wrote_prompts), base)
-        self.metadata = self.metadata._replace(quantize="nf4" if model.is_quantized else None)
+        quantize = "nf4" if model.is_quantized else None
+        self.metadata = self.metadata._replace(quantize=quantize, learned_context=model.learned_context)
         self._best: Adapter | None = None
         self._context_probes = _context_probes(model, self.settings, sources, plan, wrote_prompts)
 
@@ -139,7 +140,8 @@ def _context_probes(
 ) -> list[Group] | None:
     """Return the groups on which to compare the two conditions, or None if the model needs no such check."""
     has_context = any(example.kind != "sent" for group in plan.groups for example in group.examples)
-    if model.config.follows_instructions or not (has_context or model.learned_context):
+    # A pass stands while training has context: on a few pairs, just trained on, either condition can lead by far.
+    if model.config.follows_instructions or has_context == model.learned_context:
         return None
     if settings.is_online or not (wrote_prompts and settings.condition in CONDITIONS):
         return plan.groups
