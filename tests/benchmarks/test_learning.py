@@ -1,71 +1,85 @@
-"""The controlled task is what it claims to be, and models learn it. Encoder-decoders learn from scratch."""
+"""The experiments of docs/learning.md are what they claim to be. The texts are model-written."""
 
 import json
 import subprocess
 import sys
-from collections import Counter
-from itertools import pairwise
 
 import pytest
 
-from benchmarks.learning import controlled
-from benchmarks.learning.language import Language
-from tests.support.commands import ROOT
+from benchmarks.learning import gender, house_rule
+from tests.support.commands import ROOT, read_jsonl, write_jsonl
+from tests.support.evaluation import scores_in
 from tests.support.tiny_models import DEMO
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_pronoun_follows_from_the_previous_sentence_alone(seed):
-    rows = list(Language(seed).documents("d", 3000))
-    pairs = [
-        (a["src"].split(), b["src"].split(), b["ref"].split()[3]) for a, b in pairwise(rows) if a["doc"] == b["doc"]
-    ]
-    assert len({(before[1], pronoun) for before, _, pronoun in pairs}) == len({before[1] for before, _, _ in pairs})
-    for position in range(5):
-        # The best guess from one word of the sentence itself, learned on one half and tried on the other.
-        seen = Counter((words[position], pronoun) for _, words, pronoun in pairs[::2])
-        guess = {word: pronoun for (word, pronoun), _ in reversed(seen.most_common())}
-        right = [guess.get(words[position]) == pronoun for _, words, pronoun in pairs[1::2]]
-        assert sum(right) / len(right) == pytest.approx(1 / 3, abs=0.03)
+@pytest.mark.parametrize(
+    ("about_him", "about_her"),
+    [
+        ("He taught himself in his shed.", "She taught herself in her shed."),
+        ("They gave him a prize, and thanked him.", "They gave her a prize, and thanked her."),
+        ("His theme helped the heirs.", "Her theme helped the heirs."),
+    ],
+)
+def test_a_swapped_item_is_about_the_other_gender(about_him, about_her):
+    he = gender.Item("a", about_him, "A cook.", "Ein Koch.", "Eine Köchin.")
+    she = gender.Item("a-swapped", about_her, "A cook.", "Eine Köchin.", "Ein Koch.")
+    assert list(gender.in_both_genders([he])) == [he, she] and she.swapped()[1:] == he[1:]
+    assert (he.is_feminine, she.is_feminine) == (False, True)
 
 
-def test_the_error_rate_changes_only_the_false_friends():
-    language = Language(0)
-    clean, faulty = list(Language(0).documents("d", 500)), list(language.documents("d", 500, error_rate=0.6))
-    assert [row["src"] for row in clean] == [row["src"] for row in faulty]
-    words = [
-        w for a, b in zip(clean, faulty, strict=True) for w in zip(a["ref"].split(), b["ref"].split(), strict=True)
-    ]
-    wrong = [(right, written) for right, written in words if right != written]
-    assert set(wrong) == set(language.false_friends.items())
-    assert len(wrong) / sum(right in language.false_friends for right, _ in words) == pytest.approx(0.6, abs=0.04)
+def test_without_a_pronoun_the_reference_tells_the_gender_and_nothing_is_swapped():
+    item = gender.Item("a", "It rained.", "A cook.", "Eine Köchin.", "Ein Küchenmeister.")
+    assert item.is_feminine and not item.swapped().is_feminine and list(gender.in_both_genders([item])) == [item]
 
 
-def test_listing_every_pronoun_is_no_right_answer():
-    language = Language(0)
-    right, wrong, _ = (form for _, form in language.pronouns)
-    outputs = [f"a {right}", wrong, f"{right} {wrong}", "a", right]
-    assert language.pronoun_accuracy(outputs, [right] * 4 + ["no pronoun"]) == 25
-    assert [language.equal_but_for_pronouns(f"a {wrong}", text) for text in outputs] == [True] + [False] * 4
-
-
-def test_each_failed_check_is_named():
-    def system(sent, ctx, pairs):
-        return {"sent": {"pronouns": sent}, "ctx": {"pronouns": ctx}, "pair_accuracy": {"all": pairs}}
-
-    assert not list(controlled.failed_checks({"joint SFT": system(24, 90, 60), "CPL": system(43, 99, 61)}))
-    assert len(list(controlled.failed_checks({"joint SFT": system(23, 90, 60), "CPL": system(44, 89, 60)}))) == 4
+@pytest.mark.parametrize(
+    ("formal", "informal"),
+    [
+        ("Möchten Sie Ihre Pizza abholen?", "Möchtest du deine Pizza abholen?"),
+        ("Wenn Sie Hilfe brauchen, können Sie anrufen.", "Wenn du Hilfe brauchst, kannst du anrufen."),
+        ("Ich schicke Ihnen die Karten, die Sie bestellt haben.", "Ich schicke dir die Karten, die du bestellt hast."),
+    ],
+)
+def test_the_measure_of_quality_is_blind_to_the_register_but_not_to_the_content(formal, informal):
+    same, shorter = house_rule.chrf_with_you(["", ""], [informal, " ".join(informal.split()[:3])], [formal, formal])
+    assert same == 1 and shorter < 0.7
 
 
 @pytest.mark.slow
-def test_cpl_learns_the_controlled_task(tmp_path):
-    words = f"-m benchmarks.learning.controlled --seeds 0 --only eval-cpl --out {tmp_path / 'result.json'}"
-    subprocess.run([sys.executable, *words.split()], cwd=ROOT, check=True)
-    result = json.loads((tmp_path / "result.json").read_text())
-    sft, cpl = result["seeds"]["0"].values()
-    assert not result["failed_checks"], json.dumps(result)
-    assert cpl["without_guesses"]["all"] > sft["without_guesses"]["all"] + 10
-    assert all(cpl[condition]["chrf"] > sft[condition]["chrf"] + 5 for condition in ("sent", "ctx"))
+@pytest.mark.parametrize("experiment", [gender, house_rule], ids=["gender", "house rule"])
+def test_tuning_never_translates_the_test_set_and_each_system_is_what_its_name_says(
+    experiment, tiny, tmp_path, monkeypatch
+):
+    def corpus(name, size):
+        texts = [(f"He {name} {n}.", f"Are you the {name}ing cook {n}? " * 6) for n in range(size)]
+        sides = {"ref": "Sind Sie der Koch?", "flipped": "Sind Sie die Köchin?"}
+        rows = [{"doc": n, "src": src, **sides} for n, both in enumerate(texts) for src in both]
+        return write_jsonl(
+            tmp_path / name, [row | {"ref": row["ref"] * (n % 2 or is_chat)} for n, row in enumerate(rows)]
+        )
+
+    is_chat, out = experiment is house_rule, tmp_path / "out"
+    for name in ("SFT_ITEMS", "VALIDATION_ITEMS", "SFT_SENTENCES", "VALIDATION_SENTENCES"):
+        monkeypatch.setattr(experiment, name, 2, raising=False)
+    changes = [f"model={tiny(terse=True)}", "max_new_tokens=6", "sft.max_steps=1", "tuned.max_steps=1", "each.seed=1"]
+    # A stage with a metric of our own starts a new process, so just one keeps them.
+    changes += ["sample.metric=chrf", "sample.min_margin=0", 'eval.metrics=["chrf"]', "resamples=100"]
+    changes += ["each.method=CPL,one-prompt,CPO,NLL"]
+    words = ["", corpus("train", 8), corpus("test", 3), "--out", out, "--set", *changes]
+    for more, translated in ((["--tune", "1e-3"], "train"), ([], "test")):
+        monkeypatch.setattr(sys, "argv", list(map(str, words + more)))
+        experiment.main()
+        assert all(
+            translated in src for src in json.loads((out / "eval-CPL-seed1/details.json").read_text())["sources"]
+        )
+    assert {"SFT (ctx)", "CPL (ctx)", "one-prompt (ctx)"} < scores_in(out)["systems"].keys()
+
+    paper, changed = (read_jsonl(out / f"sample-seed1/{name}.jsonl") for name in ("pairs", "one-prompt"))
+    assert changed == [pair | {"rejected_prompt": pair["chosen_prompt"]} for pair in paper] != paper
+    step = {name: read_jsonl(out / f"tuned-{name}-seed1/metrics.jsonl")[0] for name in ("CPL", "NLL", "CPO")}
+    assert [any("cross" in key for key in step[name]) for name in ("CPL", "CPO")] == [True, False]
+    assert abs(step["NLL"]["margin"]) < 1e-6 < abs(step["CPL"]["margin"])
+    assert not is_chat or "Koch" not in (out / "sft.jsonl").read_text() + (out / "preference.jsonl").read_text()
 
 
 @pytest.mark.slow

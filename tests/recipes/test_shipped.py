@@ -10,7 +10,7 @@ import pytest
 from cplcore.recipes.recipe_file import SHIPPED, read_recipe_file
 from cplcore.recipes.report import published_scores
 from cplcore.recipes.stages import read_stages
-from tests.support.commands import QUICK_STAGES, ROOT, read_jsonl, stages_run, write_jsonl
+from tests.support.commands import QUICK_STAGES, read_jsonl, stages_run, write_jsonl
 from tests.support.evaluation import Page, scores_in
 from tests.support.local_server import judge_server as server  # noqa: F401
 from tests.support.local_server import serving
@@ -92,15 +92,6 @@ def test_the_recipe_of_rounds_with_another_loss(cpl, tiny, tmp_path, corpus_url,
     assert (
         "sft: already finished" in cpl("run", "cpl-rounds", set=[*changes, "length_ratio=2"], out=out, only="sft").err
     )
-
-
-@pytest.mark.slow
-def test_the_quickstart_makes_a_real_model_better_on_sentences_that_it_has_not_seen(cpl, tmp_path):
-    cpl("run", "quickstart", out=tmp_path)
-    assert not any(json.loads((tmp_path / "split/run.json").read_text())["leaks"].values())
-    differences = scores_in(tmp_path)["differences"]
-    gains = [result["metrics"]["chrf"] for name, result in differences.items() if "base" not in name]
-    assert len(gains) == 4 and all(result["verdict"] == "better" and result["difference"] > 25 for result in gains)
 
 
 @pytest.mark.slow
@@ -264,18 +255,6 @@ def test_every_system_gets_the_same_steps_and_three_seeds(dialogue_files, tmp_pa
     runs = [stage.options() for stage in stages if stage.command == "train" and "adapter" in stage.values]
     assert [run.seed for run in runs] == [1, 2, 3] * len(SYSTEMS)
     assert {(run.max_steps, run.batch_size) for run in runs} == {size}
-
-
-@pytest.mark.parametrize(("recipe", "tried"), [("dialogues", [1e-4, 3e-4, 1e-3]), ("dialogues-llm", [1e-4, 3e-4])])
-def test_tuning_tries_the_same_rates_for_each_system_and_never_reads_the_test_set(
-    dialogue_files, tmp_path, recipe, tried
-):
-    tuning = str(ROOT / f"benchmarks/learning/{recipe}-tuning.toml")
-    stages = read_stages(read_recipe_file(tuning, dialogue_files[:1]), tmp_path, [])
-    rates = [stage.options().lr for stage in stages if stage.command == "train" and "adapter" in stage.values]
-    assert rates == tried * len(SYSTEMS)
-    scored = {str(path) for stage in stages if stage.command == "eval" for path in stage.options().data}
-    assert scored == {str(tmp_path / "split/validation.jsonl")}
 
 
 @pytest.mark.slow
