@@ -60,7 +60,7 @@ def read_items(path: Path) -> list[Item]:
 
 
 def in_both_genders(items: Iterable[Item]) -> Iterator[Item]:
-    """Add each item's swapped form, so that nothing but the context gives the gender away."""
+    """Add the swapped form of each item with a pronoun, so that its sentence does not give the gender away."""
     for item in items:
         yield item
         if (swapped := item.swapped()).context != item.context:

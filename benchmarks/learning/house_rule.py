@@ -6,7 +6,7 @@ The files hold BConTrasT's dialogues. Only the second one's references are read,
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _STEMMER = snowballstemmer.stemmer("german")
 
 
 def without_address(text: str) -> str:
-    """Return the words' stems, without the pronouns and irregular verbs in which "du" and "Sie" differ."""
+    """Return the words' stems, without the pronouns and the main irregular verbs in which "du" and "Sie" differ."""
     words = re.findall(r"\w+", INFORMAL.sub("", FORMAL.sub("", text)).lower())
     return " ".join(_STEMMER.stemWords([word for word in words if not _IRREGULAR_VERBS.fullmatch(word)]))
 
@@ -53,8 +53,14 @@ def with_own_translations(model: cplcore.Model, sentences: Sequence[Sentence]) -
             yield {"doc": sentence.name, "src": sentence.src, "ref": translation}
 
 
-def with_references(sentences: Sequence[Sentence]) -> list[experiment.Row]:
-    return [{"doc": sentence.doc, "src": sentence.src, "ref": sentence.ref} for sentence in sentences]
+def with_references(sentences: Sequence[Sentence], seen: Container[str] = ()) -> list[experiment.Row]:
+    """Keep the documents whole, but leave a source that is in `seen` as context only."""
+    return [
+        experiment.context_row(str(s.doc), s.src)
+        if s.src.lower() in seen
+        else {"doc": s.doc, "src": s.src, "ref": s.ref}
+        for s in sentences
+    ]
 
 
 def main() -> None:
@@ -66,7 +72,8 @@ def main() -> None:
     common = read_recipe_file(str(RECIPE), arguments.set).common
     model = cplcore.Model(**{key: common[key].value for key in ("model", "src_lang", "tgt_lang")})
     splits = {name: list(with_own_translations(model, part)) for name, part in parts.items()}
-    splits |= {"validation": with_references(train[-VALIDATION_SENTENCES:]), "test": with_references(test)}
+    seen = {row["src"].lower() for rows in splits.values() for row in rows if "ref" in row}  # dialogues repeat phrases
+    splits |= {"validation": with_references(train[-VALIDATION_SENTENCES:]), "test": with_references(test, seen)}
     experiment.run(RECIPE, splits, arguments)
 
 

@@ -161,7 +161,7 @@ class Corpus(list[Sentence]):
     def complete_sentences(self) -> list[Sentence]:
         """Return the sentences to learn from, which have both sides. The others still serve as context."""
         self.require_references()
-        complete = [sentence for sentence in self if sentence.segment.is_complete and not sentence.is_context_only]
+        complete = [sentence for sentence in self if sentence.segment.is_complete]
         if not complete:
             raise UserError(f"{self.name}: no row has both a source and a reference")
         if dropped := sum(not (sentence.segment.is_complete or sentence.is_context_only) for sentence in self):

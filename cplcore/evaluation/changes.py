@@ -20,14 +20,20 @@ class Change(NamedTuple):
 
 
 def rule_changes(entry: Entry) -> list[Change]:
-    """Set an output against its own `sent` output and against the baseline's. A mean over seeds has no counts."""
+    """Set an output against its own `sent` output and against the baseline's."""
     return [
         _change(metric, entry, rival, "Context" if role == "sent" else entry.system)
         for role, rival in entry.rivals.items()
-        if not (entry.output.seeds or rival.output.seeds) and (role != "sent" or entry.condition == "ctx")
+        if _can_count(entry, rival) and (role != "sent" or entry.condition == "ctx")
         for metric, test in entry.compare(rival).items()
         if metric in entry.output.passes and metric in rival.output.passes and test["verdict"] != "undefined"
     ]
+
+
+def _can_count(entry: Entry, rival: Entry) -> bool:
+    """A verdict on a mean over seeds or directions could contradict the counts."""
+    is_mean = entry.output.seeds or rival.output.seeds or len(entry.evaluation.directions) > 1
+    return not is_mean and entry.evaluation.sources == rival.evaluation.sources
 
 
 def _change(metric: str, entry: Entry, rival: Entry, cause: str) -> Change:

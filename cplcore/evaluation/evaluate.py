@@ -73,8 +73,11 @@ class _CorpusEvaluation:
     def run(self, folder: RunFolder) -> None:
         model, card, journal = self.model, self.card, folder.journal
         sentences = card.sentences
-        if not model.prompting.target_before:  # or a row's translation is context too
-            sentences = [replace(s, src="") if s.is_context_only else s for s in sentences]
+        # A row that is only context needs no translation, unless its neighbour's prompt or score reads that.
+        reads_neighbours = any(metric.needs_documents or metric.rates_documents for metric in card.metrics.values())
+        if not (model.prompting.target_before or reads_neighbours):
+            sources = card.evaluation.sources_to_translate()
+            sentences = [replace(sentence, src=src) for sentence, src in zip(sentences, sources, strict=True)]
         outputs = self.generator.translate(sentences, self.conditions, journal)
         for condition, translations in outputs.items():
             self._add(condition, translations)

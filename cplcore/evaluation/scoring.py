@@ -100,7 +100,7 @@ class Scorecard:
             docs=[sentence.doc for sentence in sentences],
             sources=[sentence.src for sentence in sentences],
             references=[sentence.ref for sentence in sentences],
-            context_only=[sentence.is_context_only for sentence in sentences],
+            context_only=list(map(_is_only_context, sentences)),
         )
 
     def _prepare_metrics(self, corpus: Corpus, cxmi: bool) -> None:
@@ -171,16 +171,20 @@ def _with_references_in_use(corpus: Corpus, all_references: bool) -> list[Senten
     rows = []
     for sentence, *further in zip(corpus, *corpus.further_references, strict=True):
         texts = sentence.ref, *(sentence.segment.more_refs if all_references else ()), *further
-        rows.append([text for text in texts if text and text.strip() and not sentence.is_context_only])
+        rows.append([text for text in texts if text and text.strip()])
     sentences = with_references(corpus, [references[0] if references else None for references in rows])
     for sentence, references in zip(sentences, rows, strict=True):
         sentence.document[sentence.index] = sentence.segment._replace(more_refs=tuple(references[1:]))
     return sentences
 
 
+def _is_only_context(sentence: Sentence) -> bool:
+    return sentence.is_context_only and sentence.ref is None
+
+
 def _counted_segments(sentences: Sequence[Sentence]) -> list[int]:
     """Return the segments that have a reference; failing that, those that have a source; failing that, all."""
-    rows = {index: sentence for index, sentence in enumerate(sentences) if not sentence.is_context_only}
+    rows = {index: sentence for index, sentence in enumerate(sentences) if not _is_only_context(sentence)}
     counted = [index for index, sentence in rows.items() if sentence.ref is not None]
     if counted and (missing := len(rows) - len(counted)):
         log.warning("%d of %d segments have no reference, and are not scored", missing, len(rows))

@@ -45,7 +45,7 @@ class FunctionMetric(MeanMetric):
         self.needs_source = getattr(function, "needs_source", False)
         self.needs_languages = getattr(function, "needs_languages", False)
         self.needs_columns = getattr(function, "needs_columns", False)
-        self._applies_to = getattr(function, "applies_to", lambda sentence: True)
+        self._applies_to = getattr(function, "applies_to", None)
 
     def with_languages(self, settings: MetricSettings) -> "FunctionMetric":
         """Return a metric that passes the languages to the function, if the function asks for them."""
@@ -74,8 +74,10 @@ class FunctionMetric(MeanMetric):
             raise UserError(f"metric {self.name}: {location}{type(error).__name__}: {error}") from None
 
     def applies_to(self, sentence: Sentence) -> bool:
-        with self._users_code():
-            return super().applies_to(sentence) and bool(self._applies_to(sentence))
+        if self._applies_to:
+            with self._users_code():
+                return super().applies_to(sentence) and bool(self._applies_to(sentence))
+        return super().applies_to(sentence)
 
     def score_candidates(self, sentences: Sequence[Sentence], outputs: Sequence[str]) -> ScoresByName:
         if not outputs:

@@ -74,19 +74,28 @@ def test_a_rule_counts_only_the_sentences_that_it_applies_to():
         cplcore.score(shouting_in([]), ROWS, metrics=[rule])
 
 
-@pytest.mark.parametrize("target_before", [0, 1])
-def test_a_row_that_is_only_context_is_that_and_no_fault(tiny, tmp_path, target_before):
-    rows = demo_rows()[:4]
+def test_outputs_that_do_not_line_up_with_the_verdict_get_no_counts(tmp_path):
+    mix = [row | {"src_lang": "en", "tgt_lang": "fr" if n < 30 else "de"} for n, row in enumerate(ROWS)]
+    report = cplcore.score({"old": shouting_in([]), "new": shouting_in(range(60))}, mix, metrics=[shouts])
+    assert "better" in str(report) and "sentences pass" not in str(report)
+    cplcore.score(shouting_in([]), ROWS, metrics=[shouts], out=tmp_path / "old")
+    longer = [*ROWS, {"doc": "29", "src": "More.", "ref": ""}]
+    cplcore.score([*shouting_in(range(60)), ""], longer, metrics=[shouts], out=tmp_path / "new")
+    report = Report({name: Evaluation.read(tmp_path / name) for name in ("old", "new")}, ["old"], standalone=False)
+    assert "better" in str(report) and "sentences pass" not in str(report)
+
+
+@pytest.mark.parametrize("reader", [None, "prompt", "metric"])
+def test_a_row_that_is_only_context_is_translated_only_for_its_neighbours_sake(tiny, tmp_path, monkeypatch, reader):
+    rows = [row | {"ref": row["ref"] * (n % 2)} for n, row in enumerate(demo_rows()[:4])]
+    monkeypatch.setattr("cplcore.metrics.base.Metric.needs_documents", reader == "metric")
     marked = [row | {"context_only": flag} for row, flag in zip(rows, [True, "false", "TRUE", ""], strict=True)]
-    model = cplcore.Model(tiny(), target_before=target_before, **LANGUAGES)
+    model = cplcore.Model(tiny(), target_before=int(reader == "prompt"), **LANGUAGES)
     whole, part = (
         cplcore.evaluate(model, data, metrics=["chrf"], max_new_tokens=4, resamples=100, out=tmp_path / name)
-        for name, data in (
-            ("whole", [row | {"ref": row["ref"] * (n % 2)} for n, row in enumerate(rows)]),
-            ("part", marked),
-        )
+        for name, data in (("whole", rows), ("part", marked))
     )
-    expected = [line * (n % 2 or target_before) for n, line in enumerate(lines_of(tmp_path / "whole/ctx.txt"))]
+    expected = [line * bool(n % 2 or reader) for n, line in enumerate(lines_of(tmp_path / "whole/ctx.txt"))]
     assert lines_of(tmp_path / "part/ctx.txt") == expected and all(expected[1::2])
     assert part.scores["systems"] == whole.scores["systems"]
     assert part.scores["checks"]["ctx"]["shares"]["empty"] == part.scores["counts"]["ctx"]["empty"] == 0
