@@ -20,6 +20,7 @@ from cplcore.settings import CorpusFiles, Direction
 Data = StrPath | CorpusFiles | Iterable[Any]  # a file, several that make one corpus, or items in memory
 CONTEXT_ONLY = "context_only"  # the field that marks a row as no more than its neighbours' context
 FIRST_REFERENCE = "The first is used, except by `cpl eval --all-references`"
+_TRUE = "true", "1", "1.0"  # as JSON, a spreadsheet or pandas writes it
 _SUSPICIOUS_DOCUMENT_LENGTH = 2000  # segments between blank lines, on average
 
 
@@ -40,10 +41,6 @@ class Fields(dict[str, Any]):
     def __init__(self, where: str = "", values: Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__((name, value if isinstance(value, str) else _as_json(value)) for name, value in values)
         self.where = where
-
-    def is_true(self, name: str) -> bool:
-        """Return whether a column is set to true, as JSON, a spreadsheet or pandas writes that."""
-        return str(self.get(name)).lower() in ("true", "1", "1.0")
 
     def text(self, name: str) -> str:
         """Return a column's value as text, or "" if it has none. Case and punctuation in the name do not matter."""
@@ -112,7 +109,7 @@ class Sentence:
 
     @property
     def is_context_only(self) -> bool:
-        return self.fields.is_true(CONTEXT_ONLY)
+        return self.fields.text(CONTEXT_ONLY).lower() in _TRUE
 
     def preceding(self) -> Iterator[Segment]:
         """Yield the document's earlier segments that have a source, nearest first."""
@@ -205,7 +202,8 @@ def with_bad_sources_emptied(segments: Iterable[Segment], name: object) -> Itera
     count = 0
     try:
         for row in segments:
-            if row.fields.is_true("is_bad_source") or (row.src or row.ref or "").startswith("CANARY GUID"):
+            is_marked = str(row.fields.get("is_bad_source")).lower() in _TRUE
+            if is_marked or (row.src or row.ref or "").startswith("CANARY GUID"):
                 count += 1
                 row = row._replace(src="", ref=None, more_refs=())
             yield row

@@ -89,7 +89,7 @@ def test_outputs_that_do_not_line_up_with_the_verdict_get_no_counts(tmp_path):
 def test_a_row_that_is_only_context_is_translated_only_for_its_neighbours_sake(tiny, tmp_path, monkeypatch, reader):
     rows = [row | {"ref": row["ref"] * (n % 2)} for n, row in enumerate(demo_rows()[:4])]
     monkeypatch.setattr("cplcore.metrics.base.Metric.needs_documents", reader == "metric")
-    marked = [row | {"context_only": flag} for row, flag in zip(rows, [True, "false", "TRUE", ""], strict=True)]
+    marked = [row | {"Context only": flag} for row, flag in zip(rows, [True, "false", "TRUE", ""], strict=True)]
     model = cplcore.Model(tiny(), target_before=int(reader == "prompt"), **LANGUAGES)
     whole, part = (
         cplcore.evaluate(model, data, metrics=["chrf"], max_new_tokens=4, resamples=100, out=tmp_path / name)
