@@ -720,6 +720,7 @@ class LossSettings(PresetSettings):
         "mean", "how the NLL term pools the chosen answer's tokens; dpo and simpo have none unless it is given"
     )
     step_loss: Literal["kinds", "pairs"] = option("kinds", "the sum of each kind's mean, or one mean over all pairs")
+    cross_prompt: Literal["own", "chosen"] = option("own", "the prompt under which a cross pair's loser is scored")
     weight_sent: Factor = option(1.0, "weight of sent pairs; 0 leaves them out", ge=0)
     weight_ctx: Factor = option(1.0, "weight of ctx pairs; 0 leaves them out", ge=0)
     weight_cross_best: Factor = option(1.0, "weight of cross-best pairs; 0 leaves them out", ge=0)

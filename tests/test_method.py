@@ -46,6 +46,11 @@ VARIATIONS = {
         pairs_with_kinds("sent", "ctx", "cross-best"),
         {"preset": "released"},
     ),
+    "cross pairs under one prompt": (
+        {"cross_prompt": "chosen"},
+        [pair | {"rejected_prompt": pair["chosen_prompt"]} for pair in PAIRS],
+        {},
+    ),
     "cpo": ({"objective": "cpo"}, pairs_with_kinds("sent", "ctx"), {}),
     "cpo under one condition": ({"objective": "cpo", "condition": "ctx"}, pairs_with_kinds("ctx"), {}),
 }

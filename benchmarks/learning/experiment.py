@@ -1,4 +1,4 @@
-"""What the two experiments share: their options, and running a recipe with a variant of its cross pairs."""
+"""What the two experiments share: their options, and running a recipe to tune or to test."""
 
 import argparse
 import shutil
@@ -8,7 +8,6 @@ from typing import Any
 
 from benchmarks.support import harness
 from cplcore.cli.options import RunOptions
-from cplcore.preference.records import PAIRS_FILE, Pair, Records
 from cplcore.recipes import pipeline
 from cplcore.runtime.files import json_line, write_lines
 
@@ -30,12 +29,6 @@ def context_row(doc: str, src: str) -> Row:
     return {"doc": doc, "src": src, "context_only": True}
 
 
-def write_under_one_prompt(pairs: Path, out: Path) -> None:
-    """Keep every pair's texts, but score a cross pair's loser under the winner's prompt too."""
-    changed = (pair.model_copy(update={"rejected_prompt": pair.chosen_prompt}) for pair in Records(Pair, pairs))
-    write_lines(out, (json_line(pair.model_dump(exclude_defaults=True)) for pair in changed))
-
-
 def run(recipe: Path, splits: Mapping[str, Iterable[Row]], arguments: argparse.Namespace) -> None:
     """Write the splits, and run the recipe on them. With --tune, the split `validation` stands in for `test`."""
     out, changes = arguments.out, []
@@ -45,9 +38,6 @@ def run(recipe: Path, splits: Mapping[str, Iterable[Row]], arguments: argparse.N
             changes.append(f"files.{name.replace('validation', 'test')}={out / name}.jsonl")
     changes += ["each.seed=1", *arguments.set] if arguments.tune else arguments.set
     options = {"recipe": str(recipe), "out": out, "ranks": arguments.ranks, "set": changes}
-    pipeline.run(RunOptions.model_validate(options | {"only": ["sample"]}))
-    for pairs in out.glob(f"sample-*/{PAIRS_FILE}"):
-        write_under_one_prompt(pairs, pairs.with_name("one-prompt.jsonl"))
     for lr in arguments.tune or ():
         pipeline.run(RunOptions.model_validate(options | {"set": [*changes, f"tuned.lr={lr}"]}))
         shutil.copy(out / "table.md", out / f"validation-{lr}.md")

@@ -171,7 +171,8 @@ class _Reader:
             kept.sort(key=lambda pair: (pair.doc, pair.index))
         for pair in kept:
             chosen = self.prompter.with_direction(pair.chosen_prompt, pair.direction), pair.chosen
-            rejected = self.prompter.with_direction(pair.rejected_prompt, pair.direction), pair.rejected
+            prompt = pair.chosen_prompt if self.settings.cross_prompt == "chosen" else pair.rejected_prompt
+            rejected = self.prompter.with_direction(prompt, pair.direction), pair.rejected
             beta = self._beta(pair, rows)
             yield TextExample(pair.name, pair.kind, (chosen, rejected), beta, pair.rejected_cut_off, pair.direction)
 

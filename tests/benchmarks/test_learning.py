@@ -64,7 +64,7 @@ def test_tuning_never_translates_the_test_set_and_each_system_is_what_its_name_s
     changes = [f"model={tiny(terse=True)}", "max_new_tokens=6", "sft.max_steps=1", "tuned.max_steps=1", "each.seed=1"]
     # A stage with a metric of our own starts a new process, so just one keeps them.
     changes += ["sample.metric=chrf", "sample.min_margin=0", 'eval.metrics=["chrf"]', "resamples=100"]
-    changes += ["each.method=CPL,one-prompt,CPO,NLL"]
+    changes += ["each.method=CPL,CPO,NLL"]
     words = ["", corpus("train", 8), corpus("test", 3), "--out", out, "--set", *changes]
     for more, translated in ((["--tune", "1e-3"], "train"), ([], "test")):
         monkeypatch.setattr(sys, "argv", list(map(str, words + more)))
@@ -72,10 +72,8 @@ def test_tuning_never_translates_the_test_set_and_each_system_is_what_its_name_s
         assert all(
             translated in src for src in json.loads((out / "eval-CPL-seed1/details.json").read_text())["sources"]
         )
-    assert {"SFT (ctx)", "CPL (ctx)", "one-prompt (ctx)"} < scores_in(out)["systems"].keys()
+    assert {"SFT (ctx)", "CPL (ctx)"} < scores_in(out)["systems"].keys()
 
-    paper, changed = (read_jsonl(out / f"sample-seed1/{name}.jsonl") for name in ("pairs", "one-prompt"))
-    assert changed == [pair | {"rejected_prompt": pair["chosen_prompt"]} for pair in paper] != paper
     step = {name: read_jsonl(out / f"tuned-{name}-seed1/metrics.jsonl")[0] for name in ("CPL", "NLL", "CPO")}
     assert [any("cross" in key for key in step[name]) for name in ("CPL", "CPO")] == [True, False]
     assert abs(step["NLL"]["margin"]) < 1e-6 < abs(step["CPL"]["margin"])
