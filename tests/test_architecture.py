@@ -12,7 +12,7 @@ from tests.support.tiny_models import DEMO
 
 # Each may import itself and those before it.
 LAYERS = """method runtime settings defaults legacy corpus prompts model seq2seq decoding metrics evaluation translation
-    preference training api cli recipes""".split()  # noqa: SIM905
+    preference training api cli recipes demo""".split()  # noqa: SIM905
 UPWARD_IMPORTS = {
     ("settings", "corpus.languages"),  # the settings are validated against these three
     ("settings", "prompts.prompt_file"),
